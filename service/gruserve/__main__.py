@@ -1,0 +1,5 @@
+import sys
+
+from gruserve.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Loads bundles and runs them in batches."""

@@ -1,0 +1,1 @@
+"""Canonical graphs in; ONNX, SavedModel and Keras files out."""

@@ -1,0 +1,66 @@
+"""Keeps TensorFlow and PyTorch out of the caller's process.
+
+Code that needs one calls `require` before importing it. Outside a worker for that framework this raises
+`NeedsFramework`, and conversion starts over in such a worker.
+"""
+
+import os
+from enum import Enum
+from importlib.util import find_spec
+
+from gruserve.errors import Refusal
+
+WORKER_VARIABLE = "_GRUSERVE_FRAMEWORK"
+
+
+class Framework(Enum):
+    """KERAS2 and KERAS3 differ in what `tf.keras` means. TENSORFLOW is content with either."""
+
+    KERAS2 = "keras2"
+    KERAS3 = "keras3"
+    TENSORFLOW = "tensorflow"
+    TORCH = "torch"
+
+    @property
+    def extra(self) -> str:
+        return "torch" if self is Framework.TORCH else "tensorflow"
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        return ("torch", "safetensors") if self is Framework.TORCH else ("tensorflow", "keras", "tf_keras", "tf2onnx")
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {
+            WORKER_VARIABLE: self.value,
+            "TF_USE_LEGACY_KERAS": "1" if self is Framework.KERAS2 else "0",
+            "KERAS_BACKEND": "tensorflow",
+            "CUDA_VISIBLE_DEVICES": "-1",
+            "TF_CPP_MIN_LOG_LEVEL": "3",
+            "TF_ENABLE_ONEDNN_OPTS": "0",
+            "PYTHONDONTWRITEBYTECODE": "1",
+        }
+
+
+class NeedsFramework(BaseException):
+    """Not an Exception, so that handlers for damaged files let it through."""
+
+    def __init__(self, framework: Framework) -> None:
+        super().__init__(framework.value)
+        self.framework = framework
+
+
+def require_installed(framework: Framework, purpose: str) -> None:
+    if not all(find_spec(module) for module in framework.modules):
+        raise Refusal(
+            f"{purpose} needs the {framework.extra} extra; "
+            f'in a checkout of gruserve, run: pip install ".[{framework.extra}]"'
+        )
+
+
+def require(framework: Framework, purpose: str) -> None:
+    """`purpose` starts the sentence of a refusal, such as "reading a SavedModel"."""
+    require_installed(framework, purpose)
+    current = os.environ.get(WORKER_VARIABLE)
+    if current != framework.value and not (framework is Framework.TENSORFLOW and current):
+        raise NeedsFramework(framework)

@@ -1,0 +1,35 @@
+"""A model in the form that a bundle stores, whether lowered from our graph or kept from a foreign one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from gruserve.bundle import Array, Layer, Signature
+
+
+@dataclass(frozen=True)
+class Program:
+    """`write` puts the graph files into a folder. `digest` is the hex SHA-256 of what decides the answers."""
+
+    signature: Signature
+    layers: tuple[Layer, ...]
+    digest: str
+    weight_count: int
+    write: Callable[[Path], None]
+    runtime: Literal["onnx", "savedmodel"] = "onnx"
+
+
+@dataclass(frozen=True)
+class Reference:
+    """An independent way to get a model's outputs from its inputs, both in the signature's order.
+
+    rows, frames: the only sizes that it accepts, if it is fixed to some.
+    tolerance: how closely it can agree, if it computes with less precision than we do.
+    """
+
+    name: str
+    run: Callable[[list[Array]], list[Array]]
+    rows: int | None = None
+    frames: int | None = None
+    tolerance: float | None = None

@@ -1,0 +1,87 @@
+"""A Keras model as its file describes it: one shape for every era and container, with nothing interpreted yet."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from gruserve.bundle import Array
+
+
+@dataclass(frozen=True)
+class Era:
+    """Which Keras wrote the file. `tf_keras` is Keras 2 as it came inside TensorFlow, or as the tf-keras package."""
+
+    version: tuple[int, int, int]
+    tf_keras: bool = False
+    backend: str = "tensorflow"
+
+    @property
+    def major(self) -> int:
+        return self.version[0]
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A tensor of a network: output `index` of call number `call`, or its input `index` when `call` is None."""
+
+    call: int | None
+    index: int = 0
+
+
+@dataclass(frozen=True)
+class SavedInput:
+    """`shape` includes the batch axis. A Sequential model that was never built has none."""
+
+    name: str
+    shape: tuple[int | None, ...] | None
+    dtype: str
+
+
+@dataclass(frozen=True)
+class SavedCall:
+    """One use of a layer. The first argument is the layer's `inputs`: a Ref, or a list of them.
+
+    Arguments are plain Python values (numbers, lists, slices, Ellipsis, arrays), with Refs at any depth.
+    """
+
+    layer: "SavedLayer"
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Network:
+    """Calls stand in an order in which they can run. Output names are unique, and differ from the inputs'."""
+
+    inputs: list[SavedInput]
+    calls: list[SavedCall]
+    outputs: dict[str, Ref]
+
+
+@dataclass(eq=False)
+class SavedLayer:
+    """A shared layer is one object in several calls.
+
+    config: as the file has it, with the keys of its era.
+    weights: the layer's own, in the order of `get_weights()`, in the file's layout; not those of `inner`.
+    inner: [forward, backward] of a Bidirectional, [layer] of a TimeDistributed, [cell] of an RNN,
+        and the cells of a StackedRNNCells. GRU, LSTM and SimpleRNN hold their cell's weights themselves.
+    network: of a nested model.
+    custom: whether the class is the user's own, even if it has a stock layer's name.
+    vocabulary: of a TextVectorization, as `get_vocabulary()` gives it.
+    """
+
+    class_name: str
+    name: str
+    config: dict[str, Any]
+    weights: list[Array] = field(default_factory=list)
+    inner: list["SavedLayer"] = field(default_factory=list)
+    network: Network | None = None
+    custom: bool = False
+    vocabulary: list[str] | None = None
+
+
+@dataclass(frozen=True)
+class SavedKeras:
+    network: Network
+    era: Era
+    warnings: tuple[str, ...] = ()

@@ -1,0 +1,1 @@
+"""Checkpoints in, canonical graphs or foreign programs out."""

@@ -1,0 +1,1 @@
+"""Keras models of every era, read without Keras."""

@@ -1,0 +1,1 @@
+"""Streams of steps, and the stores that keep their state."""

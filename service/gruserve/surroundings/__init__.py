@@ -1,0 +1,1 @@
+"""What stands around a model: feature names, labels, scalers and tokenizers."""
