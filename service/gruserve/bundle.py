@@ -127,6 +127,7 @@ class Manifest(Record, frozen=True):
 
     tolerance: how closely a replay of the probes must agree, absolute plus relative.
     cuda_graph: whether `model.cuda.onnx`, with the same signature, takes the place of `model.onnx` on a GPU.
+    lookup_weight_count: how many of the weights are in embedding tables, and so cost nothing per frame.
     """
 
     format_version: int
@@ -140,6 +141,11 @@ class Manifest(Record, frozen=True):
     cuda_graph: bool = False
     surroundings: Surroundings = msgspec.field(default_factory=Surroundings)
     warnings: tuple[str, ...] = ()
+    lookup_weight_count: int = 0
+
+    @property
+    def weights_per_frame(self) -> int:
+        return max(0, self.weight_count - self.lookup_weight_count)
 
 
 class _Stamp(Struct):

@@ -1,0 +1,102 @@
+"""Runs a bundle's graph: with onnxruntime on a CPU or a GPU, or with TensorFlow where ONNX can't express it."""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from typing import Any, TypeAlias
+
+from gruserve.bundle import CUDA_GRAPH, ONNX_GRAPH, SAVED_MODEL, Array, Bundle, Layer
+from gruserve.engine.binding import BoundSession
+from gruserve.engine.cpus import threads_for
+from gruserve.engine.device import CPU, CUDA_PROVIDER, Device, open_session
+from gruserve.errors import BadInput, GruserveError, Overloaded, Refusal
+
+Run: TypeAlias = Callable[[dict[str, Array]], list[Array]]
+
+RECURRENT_OPS = frozenset({"GRU", "LSTM", "RNN", "Scan", "Loop"})
+OUT_OF_MEMORY = re.compile(r"bad_alloc|failed to allocate|out of memory|OOM when allocating|ALLOC_FAILED", re.I)
+DEVICE_FAULT = re.compile(r"(CUDA|CUDNN|CUBLAS) (failure|error)", re.I)
+
+
+@dataclass(frozen=True)
+class Runner:
+    """`placement` says where each recurrent layer really runs."""
+
+    run: Run
+    device: Device
+    placement: dict[str, str]
+
+
+def open_runner(bundle: Bundle, device: Device, cpus: int) -> Runner:
+    manifest = bundle.manifest
+    on_cpu = {layer.name: str(CPU) for layer in manifest.layers if layer.recurrent}
+    if manifest.runtime == "savedmodel":
+        return Runner(_open_saved_model(bundle), CPU, on_cpu)
+    file = bundle.folder / (CUDA_GRAPH if manifest.cuda_graph and device.gpu is not None else ONNX_GRAPH)
+    if not file.is_file():
+        raise FileNotFoundError(f"it has no {file.name}")
+    session = open_session(str(file), device, threads_for(manifest.weights_per_frame, cpus))
+    if device.gpu is None:
+        # The public `run` repeats, in Python, checks that the native one makes anyway: a fifth of a lone step.
+        return Runner(partial(_run_natively, session._sess.run, manifest.signature.gives), CPU, on_cpu)
+    placement = place_layers(manifest.layers, session.get_provider_graph_assignment_info(), device)
+    return Runner(BoundSession(session, manifest.signature, "cuda", device.gpu).run, device, placement)
+
+
+def place_layers(layers: Iterable[Layer], assignments: Iterable[Any], device: Device) -> dict[str, str]:
+    """A layer is on the GPU only if all of its recurrence is. One whose nodes can't be told apart answers for all."""
+    nodes = [
+        (node.name, part.ep_name) for part in assignments for node in part.get_nodes() if node.op_type in RECURRENT_OPS
+    ]
+    placement = {}
+    for layer in layers:
+        if layer.recurrent:
+            own = {provider for name, provider in nodes if f"{name}/".startswith(f"{layer.name}/")}
+            providers = own or {provider for _, provider in nodes}
+            placement[layer.name] = str(device if providers <= {CUDA_PROVIDER} else CPU)
+    return placement
+
+
+def explain_failure(model_name: str, error: Exception) -> GruserveError:
+    """The graph ran its probes, so a failure that is not the machine's comes from the input."""
+    if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error)):
+        return Overloaded(f"model {model_name!r} ran out of memory; send less at a time, or try again")
+    if DEVICE_FAULT.search(str(error)):
+        return GruserveError(f"the GPU failed while running model {model_name!r}: {brief(error)}")
+    return BadInput(f"model {model_name!r} can't run on this input ({brief(error)}); check its lengths and values")
+
+
+def brief(error: Exception) -> str:
+    """A runtime's message, without its codes and the places in its own source."""
+    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h):\d+ ", "", str(error))
+    return " ".join(text.split())[:400] or type(error).__name__
+
+
+def _run_natively(run: Callable[..., list[Array]], names: list[str], feeds: dict[str, Array]) -> list[Array]:
+    return run(names, feeds, None)
+
+
+def _open_saved_model(bundle: Bundle) -> Run:
+    if find_spec("tensorflow") is None:
+        raise Refusal(
+            f"{bundle.folder} holds a model that ONNX can't express, and serving it needs the tensorflow extra; "
+            'in a checkout of gruserve, run: pip install ".[tensorflow]"'
+        )
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+    import tensorflow as tf
+
+    # Left alone, TensorFlow would take all of a GPU's memory from onnxruntime.
+    if tf.config.get_visible_devices("GPU"):
+        tf.config.set_visible_devices([], "GPU")
+    loaded = tf.saved_model.load(str(bundle.folder / SAVED_MODEL))
+    names = bundle.manifest.signature.gives
+
+    def run(feeds: dict[str, Array]) -> list[Array]:
+        results = loaded.signatures["serving_default"](**{name: tf.constant(feed) for name, feed in feeds.items()})
+        return [results[name].numpy() for name in names]
+
+    return run
