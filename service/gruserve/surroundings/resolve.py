@@ -45,12 +45,12 @@ def resolve(
     }
     if toml.window is not None:
         _check_window(toml, toml.window, signature, bool(vectorizers))
+    takes = [inputs.get(tensor.name) for tensor in signature.inputs]
+    gives = [outputs.get(tensor.name) for tensor in signature.outputs]
     return Surroundings(
         toml.window,
-        tuple(found for t in signature.inputs if (found := inputs.get(t.name)) and found != InputSurroundings(t.name)),
-        tuple(
-            found for t in signature.outputs if (found := outputs.get(t.name)) and found != OutputSurroundings(t.name)
-        ),
+        tuple(around for around in takes if around and around != InputSurroundings(around.name)),
+        tuple(around for around in gives if around and around != OutputSurroundings(around.name)),
     )
 
 
