@@ -50,11 +50,15 @@ class SavedCall:
 
 @dataclass(frozen=True)
 class Network:
-    """Calls stand in an order in which they can run. Output names are unique, and differ from the inputs'."""
+    """Calls stand in an order in which they can run. Output names are unique, and differ from the inputs'.
+
+    layers: each layer once, in the order of `model.layers`, by which files store weights.
+    """
 
     inputs: list[SavedInput]
     calls: list[SavedCall]
     outputs: dict[str, Ref]
+    layers: list["SavedLayer"] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -68,6 +72,9 @@ class SavedLayer:
     network: of a nested model.
     custom: whether the class is the user's own, even if it has a stock layer's name.
     vocabulary: of a TextVectorization, as `get_vocabulary()` gives it.
+    operation: whether it is a `keras.ops` node, which may have a layer's name (Add, Reshape, Softmax).
+    entry: its untouched entry in the architecture, from which Keras can make the layer again.
+    weight_paths: the attribute path of each weight, for a layer whose weights we can't put in order ourselves.
     """
 
     class_name: str
@@ -78,6 +85,9 @@ class SavedLayer:
     network: Network | None = None
     custom: bool = False
     vocabulary: list[str] | None = None
+    operation: bool = False
+    entry: dict[str, Any] = field(default_factory=dict, repr=False)
+    weight_paths: list[str] | None = None
 
 
 @dataclass(frozen=True)
