@@ -10,7 +10,10 @@ from gruserve.bundle import Array, Layer, Signature
 
 @dataclass(frozen=True)
 class Program:
-    """`write` puts the graph files into a folder. `digest` is the hex SHA-256 of what decides the answers."""
+    """`write` puts the graph files into a folder. `digest` is the hex SHA-256 of what decides the answers.
+
+    draw(rows, frames): seeded inputs that the graph accepts, where the signature doesn't tell which those are.
+    """
 
     signature: Signature
     layers: tuple[Layer, ...]
@@ -18,6 +21,7 @@ class Program:
     weight_count: int
     write: Callable[[Path], None]
     runtime: Literal["onnx", "savedmodel"] = "onnx"
+    draw: Callable[[int, int], list[Array]] | None = None
 
 
 @dataclass(frozen=True)
