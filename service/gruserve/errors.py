@@ -81,3 +81,9 @@ class Overloaded(GruserveError):
 
 class StoreUnavailable(GruserveError):
     code = "store_unavailable"
+
+
+class Unreachable(GruserveError):
+    """The client got no answer in the time that it was given."""
+
+    code = "unreachable"
