@@ -1,0 +1,1 @@
+"""Measures gruserve against the servers that users would pick instead. See docs/benchmarks.md."""

@@ -1,0 +1,209 @@
+"""Each measure takes one sample of a few named figures. Servers start when they are first needed."""
+
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import httpx
+import numpy as np
+import redis
+
+from benchmarks.environments import PROGRAMS, python_for, run_quietly
+from benchmarks.servers import HOST, Launcher, Server
+from benchmarks.traffic import JsonSteps, LongPrediction, ManySteps, SocketSteps, Traffic
+from benchmarks.workload import FRAMES, PERIOD, STREAMS, Workload, check, convert_command, keras_files
+from gruserve.bundle import open_bundle
+from gruserve.engine.device import CPU, Device, open_session
+from gruserve.engine.model import Model, load_model
+
+Sample: TypeAlias = dict[str, float]
+
+MB = 1e6
+WARM_UP_SHARE = 0.15
+# A process inherits its parent's peak, so a small one stands in between.
+PEAK_OF_COMMAND = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)"
+)
+
+
+class Bench:
+    """One model, with the servers and the sessions that have been started for it."""
+
+    def __init__(self, workload: Workload, launcher: Launcher, device: Device, seconds: float) -> None:
+        self.workload = workload
+        self.launcher = launcher
+        self.device = device
+        self.seconds = seconds
+        self._servers: dict[str, Server] = {}
+        self._traffic: dict[tuple[Any, ...], Traffic] = {}
+
+    def server(self, name: str) -> Server:
+        """Every name that starts with "gruserve" is a server of its own."""
+        if name not in self._servers:
+            self._servers[name] = self._start(name)
+        return self._servers[name]
+
+    def traffic(self, name: str, kind: Callable[..., Any], *arguments: int) -> Any:
+        key = (name, kind, *arguments)
+        if key not in self._traffic:
+            self._traffic[key] = kind(self.server(name), self.workload, *arguments)
+        return self._traffic[key]
+
+    @cached_property
+    def engine(self) -> Model:
+        return load_model("model", self.workload.bundle, self.device)
+
+    def _start(self, name: str) -> Server:
+        if name == "Redis":
+            return self.launcher.redis()
+        bundle = self.workload.bundle
+        if name == "gruserve on Redis":
+            return self.launcher.gruserve(bundle, "--store", f"redis://{HOST}:{self.server('Redis').port}")
+        if name.startswith("gruserve"):
+            return self.launcher.gruserve(bundle)
+        return self.launcher.peer(name, bundle / "model.onnx")
+
+
+def served(bench: Bench, name: str, kind: type[Traffic], *arguments: int) -> Sample:
+    traffic = bench.traffic(name, kind, *arguments)
+    traffic.run_for(WARM_UP_SHARE * bench.seconds)
+    cpu_us = traffic.run_for(bench.seconds)
+    median_us, p99_us, worst_us = np.percentile(traffic.latencies_us(), [50, 99, 100])
+    return {"cpu_us": cpu_us, "median_us": median_us, "p99_us": p99_us, "worst_us": worst_us}
+
+
+def bare_engine(bench: Bench, rows: int, frames: int) -> Sample:
+    """Full batches that are ready in memory. Steps carry their state; predictions start from zeros."""
+    model, sessions = bench.engine, np.arange(rows)
+    x = np.ascontiguousarray(FRAMES[sessions % STREAMS].swapaxes(0, 1)[:, :, None])
+    whole, state = FRAMES[sessions % STREAMS, :frames], model.zero_state(rows)
+    outputs, deadline_s, start_s = [], time.perf_counter() + bench.seconds / 2, time.process_time()
+    while time.perf_counter() < deadline_s:
+        y, *after = model.run({"x": x[len(outputs) % PERIOD] if frames == 1 else whole} | state)
+        outputs.append(y)
+        if frames == 1:
+            state = dict(zip(state, after, strict=True))
+    cpu_s = time.process_time() - start_s
+    steps = np.arange(len(outputs)) if frames == 1 else np.full(len(outputs), frames - 1)
+    check("the bare engine", np.array(outputs), bench.workload.answers(sessions, steps[:, None]))
+    return {"cpu_us": 1e6 * cpu_s / (rows * len(outputs))}
+
+
+def on_redis(bench: Bench) -> Sample:
+    traffic, store = bench.traffic("gruserve on Redis", JsonSteps, 64), bench.server("Redis")
+    traffic.run_for(WARM_UP_SHARE * bench.seconds)
+    with redis.Redis(HOST, store.port) as client:
+        before, before_s = client.info("stats"), store.cpu_s()
+        cpu_us = traffic.run_for(bench.seconds)
+        store_s, after = store.cpu_s() - before_s, client.info("stats")
+    moved = sum(after[key] - before[key] for key in ("total_net_input_bytes", "total_net_output_bytes"))
+    steps = traffic.units_done()
+    return {"cpu_us": cpu_us, "both_cpu_us": cpu_us + 1e6 * store_s / steps, "network_bytes": moved / steps}
+
+
+def redis_memory(bench: Bench) -> Sample:
+    sessions, server = 5000, bench.server("gruserve on Redis")
+    with redis.Redis(HOST, bench.server("Redis").port) as client:
+        JsonSteps(server, bench.workload, 50).run_units(50)
+        before = client.info("memory")["used_memory"]
+        JsonSteps(server, bench.workload, sessions, 50).run_units(sessions)
+        session_bytes = (client.info("memory")["used_memory"] - before) / sessions
+    return {"session_bytes": session_bytes, "state_bytes": bench.workload.state_bytes}
+
+
+def beside_a_long_prediction(bench: Bench) -> Sample:
+    steps = bench.traffic("gruserve", JsonSteps, 64)
+    bench.traffic("gruserve", LongPrediction).run_beside(steps)
+    p99_us, worst_us = np.percentile(steps.latencies_us(), [99, 100])
+    return {"p99_us": p99_us, "worst_us": worst_us}
+
+
+def among(bench: Bench, sessions: int) -> Sample:
+    """Every session has taken a step before the first sample, and the samples go round all of them."""
+    name = f"gruserve with {sessions} sessions"
+    traffic = bench.traffic(name, JsonSteps, sessions, 50)
+    if not traffic.lanes[0].count:
+        traffic.run_units(sessions)
+    return served(bench, name, JsonSteps, sessions, 50)
+
+
+def idle_sessions(bench: Bench, sessions: int) -> Sample:
+    name = f"gruserve with {sessions} sessions"
+    server = bench.server(name)
+    JsonSteps(server, bench.workload, 50).run_units(1000)
+    before = server.resident_bytes()
+    bench.traffic(name, JsonSteps, sessions, 50).run_units(sessions)
+    allowed_bytes = 2 * bench.workload.state_bytes + 1024
+    return {"session_bytes": (server.resident_bytes() - before) / sessions, "allowed_bytes": allowed_bytes}
+
+
+def a_million_steps(bench: Bench) -> Sample:
+    name = "gruserve for a million steps"
+    mix = {(JsonSteps, 64): 100_000, (SocketSteps, 64): 100_000, (ManySteps, 4): 800_000}
+    resident_mb = []
+    for share in (0.1, 1):
+        for kind, steps in mix.items():
+            bench.traffic(name, *kind).run_units(int(share * steps))
+        resident_mb.append(bench.server(name).resident_bytes() / MB)
+    return {"before_mb": resident_mb[0], "after_mb": resident_mb[1]}
+
+
+def demo_memory(bench: Bench) -> Sample:
+    server = bench.launcher.gruserve(Path(__file__).parents[1] / "models")
+    day = [[15.0 + hour / 4, 70.0, 990.0] for hour in range(24)]
+    with httpx.Client(base_url=f"http://{HOST}:{server.port}", trust_env=False) as client:
+        client.post("/predict", json={"inputs": [day]}).raise_for_status()
+        session = client.post("/sessions").raise_for_status().json()["id"]
+        for readings in day:
+            client.post(f"/sessions/{session}/steps", json={"inputs": [readings]}).raise_for_status()
+    return {"resident_mb": server.resident_bytes() / MB, "allowed_mb": 200}
+
+
+def conversion(bench: Bench, by: str) -> Sample:
+    """From the start of the process to its end."""
+    workload = bench.workload
+    command = _keras_export(workload) if by == "Keras" else convert_command(workload.checkpoint, _vacant(workload))
+    start_s = time.perf_counter()
+    run_quietly(*command)
+    return {"wall_ms": 1e3 * (time.perf_counter() - start_s)}
+
+
+def conversion_peak(bench: Bench) -> Sample:
+    output = _vacant(bench.workload)
+    command = convert_command(keras_files() / "embedding.keras", output)
+    peak_bytes = int(run_quietly(sys.executable, "-c", PEAK_OF_COMMAND, *command))
+    weights_mb = 4 * open_bundle(output).manifest.weight_count / MB
+    return {"peak_mb": peak_bytes / MB, "allowed_mb": 200 + 4 * weights_mb}
+
+
+def one_row(bench: Bench, by: str, frames: int) -> Sample:
+    """Both graphs run on the CPU with the same settings."""
+    workload, feeds = bench.workload, {"x": FRAMES[:1, :frames].copy()}
+    if by == "Keras":
+        *command, graph = _keras_export(workload)
+        if not graph.exists():
+            run_quietly(*command, graph)
+    else:
+        graph, feeds = workload.bundle / "model.onnx", feeds | bench.engine.zero_state(1)
+    session = open_session(str(graph), CPU)
+    check(by, session.run(None, feeds)[0][0], workload.answers(np.array(0), np.array(frames - 1)))
+    calls, deadline_s, start_s = 0, time.perf_counter() + bench.seconds / 5, time.process_time()
+    while time.perf_counter() < deadline_s:
+        session.run(None, feeds)
+        calls += 1
+    return {"cpu_us": 1e6 * (time.process_time() - start_s) / calls}
+
+
+def _keras_export(workload: Workload) -> list[Any]:
+    program = PROGRAMS / "keras_models.py"
+    return [python_for("Keras"), program, "export", workload.checkpoint, workload.scratch / "keras.onnx"]
+
+
+def _vacant(workload: Workload) -> Path:
+    shutil.rmtree(workload.scratch / "converted", ignore_errors=True)
+    return workload.scratch / "converted"

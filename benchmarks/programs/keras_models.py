@@ -1,0 +1,36 @@
+"""Keras's part: `write FOLDER` saves the benchmark's models, and `export FILE OUTPUT` is its own way to ONNX."""
+
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+
+SIZES = {"1x32": [32], "2x128": [128, 128], "2x512": [512, 512]}
+
+
+def stack(frames, units: list[int]):
+    for number, width in enumerate(units, 1):
+        frames = keras.layers.GRU(width, return_sequences=number < len(units), bias_initializer="random_normal")(frames)
+    return keras.layers.Dense(8, bias_initializer="random_normal", name="y")(frames)
+
+
+def write(folder: Path) -> None:
+    keras.utils.set_random_seed(0)
+    for size, units in SIZES.items():
+        x = keras.Input((None, 32), name="x")
+        model = keras.Model(x, stack(x, units))
+        model.save(folder / f"{size}.keras")
+        np.savez(folder / f"{size}.npz", *model.get_weights())
+    tokens = keras.Input((None,), dtype="int32", name="tokens")
+    keras.Model(tokens, stack(keras.layers.Embedding(400_000, 128)(tokens), [128])).save(folder / "embedding.keras")
+
+
+def export(file: str, output: str) -> None:
+    model = keras.saving.load_model(file)
+    model(np.zeros((1, 2, 32), "float32"))  # Keras exports only a model that has been called.
+    model.export(output, format="onnx", input_signature=[keras.InputSpec("float32", (None, None, 32), name="x")])
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[2])) if sys.argv[1] == "write" else export(*sys.argv[2:])

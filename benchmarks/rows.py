@@ -1,0 +1,149 @@
+"""The table: each row is a ratio of two figures from the same run, and most have a target."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks import measures
+from benchmarks.traffic import BinaryPredictions, JsonPredictions, JsonSteps, ManySteps, SocketSteps
+from benchmarks.workload import PREDICT_FRAMES
+
+MAIN_SIZE = "2x128"
+UNITS = {"cpu_us": "CPU-µs", "us": "µs", "ms": "ms", "mb": "MB", "bytes": "bytes"}
+
+
+@dataclass(frozen=True)
+class Measure:
+    """One with `max_rounds` of 1 is taken before the others, while the server that it shares with them is fresh."""
+
+    take: Callable[..., measures.Sample]
+    arguments: tuple[Any, ...] = ()
+    max_rounds: int = 1000
+
+    def figure(self, label: str, name: str = "cpu_us") -> "Figure":
+        return Figure(self, label, name)
+
+
+@dataclass(frozen=True)
+class Figure:
+    measure: Measure
+    label: str
+    name: str
+
+    @property
+    def unit(self) -> str:
+        return next(unit for suffix, unit in UNITS.items() if self.name.endswith(suffix))
+
+
+@dataclass(frozen=True)
+class Row:
+    """`target` is the highest ratio that is good enough. `chart` names the panel that shows the two figures."""
+
+    group: str
+    title: str
+    ours: Figure
+    against: Figure
+    target: float | None = None
+    every_size: bool = False
+    chart: str | None = None
+
+
+def served(server: str, *traffic: Any, label: str = "", name: str = "cpu_us") -> Figure:
+    return Measure(measures.served, (server, *traffic)).figure(label or server, name)
+
+
+def step_rows() -> list[Row]:
+    chart, rows = "One step of a stream, with 64 sessions", []
+    for group, sessions in (("step", 64), ("step256", 256)):
+        title, is_main = f"HTTP JSON step, {sessions} sessions", sessions == 64
+        ours = served("gruserve", JsonSteps, sessions, label="gruserve, HTTP JSON")
+        for peer, target in (("Triton", 1 / 2), ("FastAPI", 1 / 4)):
+            against = served(peer, JsonSteps, sessions, label=f"{peer}, HTTP JSON")
+            rows.append(Row(group, title, ours, against, target, is_main, chart if is_main else None))
+    socket = served("gruserve", SocketSteps, 64, label="gruserve, WebSocket")
+    mosec = served("mosec", JsonSteps, 64, label="mosec, HTTP JSON")
+    many = served("gruserve", ManySteps, 1, label="gruserve, WS /stream")
+    engine = Measure(measures.bare_engine, (64, 1)).figure("the bare engine")
+    return [
+        *rows,
+        Row("websocket", "WebSocket binary step", socket, mosec, 1, True, chart),
+        Row("stream", "`WS /stream` step, 64 in a message", many, engine, 2, True, chart),
+    ]
+
+
+def predict_rows() -> list[Row]:
+    chart = f"One prediction of {PREDICT_FRAMES} frames, with 32 clients"
+    ours = served("gruserve", JsonPredictions, 32, label="gruserve, JSON")
+    binary = served("gruserve", BinaryPredictions, 32, label="gruserve, binary")
+    engine = Measure(measures.bare_engine, (32, PREDICT_FRAMES)).figure("the bare engine")
+    rows = []
+    for peer, target in (("mosec", 1), ("Triton", 1), ("FastAPI", None)):
+        against = served(peer, JsonPredictions, 32, label=f"{peer}, JSON")
+        rows.append(Row("predict", "`/predict` in JSON", ours, against, target, target is not None, chart))
+    return [*rows, Row("binary", "`/predict` with a binary body", binary, engine, 1.3, True, chart)]
+
+
+def latency_rows() -> list[Row]:
+    ours, fastapi = (served(server, JsonSteps, 1, name="median_us") for server in ("gruserve", "FastAPI"))
+    rows = [Row("lone", "Median latency of a lone session", ours, fastapi, 1)]
+    beside = Measure(measures.beside_a_long_prediction, max_rounds=3)
+    for title, name, target in (("p99", "p99_us", 5), ("Worst", "worst_us", None)):
+        without = served("gruserve", JsonSteps, 64, label="without it", name=name)
+        title += " latency of steps during a 100,000-frame `/predict`"
+        rows.append(Row("long", title, beside.figure("", name), without, target))
+    return rows
+
+
+def redis_rows() -> list[Row]:
+    steps, memory = Measure(measures.on_redis), Measure(measures.redis_memory, max_rounds=1)
+    in_memory, state = served("gruserve", JsonSteps, 64, label="in memory"), memory.figure("the state", "state_bytes")
+    return [
+        Row("redis", "Step on the Redis store", steps.figure(""), in_memory, 3),
+        Row("redis", "The same, with Redis's own CPU", steps.figure("", "both_cpu_us"), in_memory),
+        Row("redis-size", "Redis's memory for a session", memory.figure("", "session_bytes"), state),
+        Row("redis-size", "Redis's network traffic for a step", steps.figure("", "network_bytes"), state),
+    ]
+
+
+def memory_rows() -> list[Row]:
+    def own_limit(
+        group: str, title: str, measure: Measure, name: str, limit: tuple[str, str], target: float = 1
+    ) -> Row:
+        return Row(group, title, measure.figure("", name), measure.figure(*limit), target)
+
+    many, few = (Measure(measures.among, (sessions,)) for sessions in (100_000, 1000))
+    idle = Measure(measures.idle_sessions, (100_000,), 1)
+    million, demo, peak = (
+        Measure(take, max_rounds=1)
+        for take in (measures.a_million_steps, measures.demo_memory, measures.conversion_peak)
+    )
+    return [
+        Row("crowd", "Step among 100,000 live sessions", many.figure(""), few.figure("among 1,000"), 1.2),
+        own_limit(
+            "idle", "Memory of an idle session", idle, "session_bytes", ("twice its state + 1 KiB", "allowed_bytes")
+        ),
+        own_limit("flat", "Memory after a million steps", million, "after_mb", ("before them", "before_mb"), 1.02),
+        own_limit("demo", "Memory of the demo server", demo, "resident_mb", ("the aim", "allowed_mb")),
+        own_limit(
+            "peak",
+            "Peak memory of converting a 205 MB embedding",
+            peak,
+            "peak_mb",
+            ("200 MB + 4 × weights", "allowed_mb"),
+        ),
+    ]
+
+
+def keras_rows() -> list[Row]:
+    rows = []
+    for frames, title, target in ((1, "1 frame", 1 / 2), (100, "100 frames", 1 / 3)):
+        ours, keras = (Measure(measures.one_row, (by, frames)) for by in ("gruserve", "Keras"))
+        rows.append(
+            Row("graph", f"`model.onnx`, one row of {title}", ours.figure(""), keras.figure("Keras's export"), target)
+        )
+    ours, keras = (Measure(measures.conversion, (by,), 2).figure(by, "wall_ms") for by in ("gruserve", "Keras"))
+    return [*rows, Row("convert", "Converting a Keras file", ours, keras, 1 / 5)]
+
+
+ROWS = [*step_rows(), *predict_rows(), *latency_rows(), *redis_rows(), *memory_rows(), *keras_rows()]
+GROUPS = list(dict.fromkeys(row.group for row in ROWS))

@@ -1,0 +1,91 @@
+"""The model, the frames that are sent to it, and the answers that it must give, by a plain float64 evaluation."""
+
+import sys
+from functools import cache, cached_property
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.environments import CACHE, PROGRAMS, python_for, run_quietly, short_digest
+
+SIZES = {"2x128": "two GRU(128)", "1x32": "one GRU(32)", "2x512": "two GRU(512)"}
+FEATURES = 32
+OUTPUTS = 8
+PREDICT_FRAMES = 100
+LONG_FRAMES = 100_000
+TOLERANCE = 2e-5
+# Session s follows stream s % STREAMS, which repeats after PERIOD frames. Both are primes, so neighbours differ.
+STREAMS = 17
+PERIOD = 251
+FRAMES = np.random.default_rng(0).normal(size=(STREAMS, PERIOD, FEATURES)).astype("<f4")
+
+
+@cache
+def keras_files() -> Path:
+    program = PROGRAMS / "keras_models.py"
+    folder = CACHE / f"models-{short_digest(program.read_text(), FRAMES.tobytes().hex())}"
+    if not (folder / "finished").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        run_quietly(python_for("Keras"), program, "write", folder)
+        (folder / "finished").touch()
+    return folder
+
+
+def convert_command(checkpoint: Path, output: Path) -> list[str | Path]:
+    return [sys.executable, "-m", "gruserve", "convert", checkpoint, "--output", output]
+
+
+def check(who: str, got: np.ndarray, expected: np.ndarray) -> None:
+    if got.shape != expected.shape:
+        raise AssertionError(f"{who} answered with shape {got.shape}, not {expected.shape}")
+    np.testing.assert_allclose(got, expected, rtol=TOLERANCE, atol=TOLERANCE, err_msg=f"{who} gave wrong answers")
+
+
+class Workload:
+    def __init__(self, size: str, scratch: Path) -> None:
+        self.size = size
+        self.scratch = scratch
+        self.checkpoint = keras_files() / f"{size}.keras"
+        with np.load(keras_files() / f"{size}.npz") as arrays:
+            *recurrent, self._kernel, self._bias = (array.astype("float64") for array in arrays.values())
+        self._layers = [recurrent[start : start + 3] for start in range(0, len(recurrent), 3)]
+        self._states = self._zeros(STREAMS)
+        self._answers = np.empty((0, STREAMS, OUTPUTS))
+        self.state_bytes = 4 * sum(state.shape[1] for state in self._states)
+
+    @cached_property
+    def bundle(self) -> Path:
+        run_quietly(*convert_command(self.checkpoint, self.scratch / "model"))
+        return self.scratch / "model"
+
+    def answers(self, sessions: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """[..., OUTPUTS]: what each session gives on that step, counted from 0."""
+        missing = range(len(self._answers), np.max(steps) + 1)
+        if missing:
+            further = [self._advance(self._states, FRAMES[:, step % PERIOD]) for step in missing]
+            self._answers = np.concatenate([self._answers, further])
+        return self._answers[steps, sessions % STREAMS]
+
+    @cached_property
+    def long_answer(self) -> np.ndarray:
+        """What LONG_FRAMES of the first stream give."""
+        file = keras_files() / f"{self.size}-{LONG_FRAMES}.npy"
+        if not file.exists():
+            states = self._zeros(1)
+            for step in range(LONG_FRAMES):
+                y = self._advance(states, FRAMES[:1, step % PERIOD])
+            np.save(file, y[0])
+        return np.load(file)
+
+    def _zeros(self, rows: int) -> list[np.ndarray]:
+        return [np.zeros((rows, len(recurrent))) for _, recurrent, _ in self._layers]
+
+    def _advance(self, states: list[np.ndarray], x: np.ndarray) -> np.ndarray:
+        for (kernel, recurrent, bias), h in zip(self._layers, states, strict=True):
+            units = h.shape[1]
+            from_x, from_h = x @ kernel + bias[0], h @ recurrent + bias[1]
+            gates = 1 / (1 + np.exp(-from_x[:, : 2 * units] - from_h[:, : 2 * units]))
+            update, reset = gates[:, :units], gates[:, units:]
+            h[:] = update * h + (1 - update) * np.tanh(from_x[:, 2 * units :] + reset * from_h[:, 2 * units :])
+            x = h
+        return x @ self._kernel + self._bias
