@@ -1,0 +1,1 @@
+"""Translates the ONNX graph of a bundle into a TensorFlow SavedModel."""

@@ -1,0 +1,220 @@
+"""Reads and edits an existing ONNX graph, in whichever opset it has, from 11 on."""
+
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
+
+FUSED = ("GRU", "LSTM", "RNN")
+END = 2**63 - 1
+
+
+def opset_of(model: ModelProto) -> int:
+    return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
+
+
+def attributes(node: NodeProto) -> dict[str, Any]:
+    def decoded(value: Any) -> Any:
+        if isinstance(value, list):
+            return [decoded(item) for item in value]
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    return {entry.name: decoded(helper.get_attribute_value(entry)) for entry in node.attribute}
+
+
+def slot(names: Sequence[str], index: int) -> str:
+    """An optional input or output of a node, or "" if it is absent."""
+    return names[index] if index < len(names) else ""
+
+
+def set_slot(names: Any, index: int, name: str) -> None:
+    names.extend([""] * (index + 1 - len(names)))
+    names[index] = name
+
+
+def title(node: NodeProto) -> str:
+    return f"node {node.name or next(filter(None, node.output), '')!r} ({node.op_type})"
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [entry.g for entry in node.attribute if entry.HasField("g")]
+
+
+def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    yield graph
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from all_graphs(inner)
+
+
+def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
+    return (node for inner in all_graphs(graph) for node in inner.node)
+
+
+def defined_in(graph: GraphProto) -> set[str]:
+    given = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+    return given | {name for node in graph.node for name in node.output}
+
+
+def reads(node: NodeProto) -> list[str]:
+    """The node's inputs, and whatever its sub-graphs take from around them."""
+    names = list(node.input)
+    for inner in subgraphs(node):
+        own = defined_in(inner)
+        used = [name for child in inner.node for name in reads(child)] + [value.name for value in inner.output]
+        names += [name for name in used if name not in own]
+    return [name for name in dict.fromkeys(names) if name]
+
+
+def rename(graph: GraphProto, names: dict[str, str]) -> None:
+    for inner in all_graphs(graph):
+        for value in (*inner.input, *inner.output, *inner.value_info):
+            value.name = names.get(value.name, value.name)
+        for tensor in inner.initializer:
+            tensor.name = names.get(tensor.name, tensor.name)
+        for node in inner.node:
+            node.input[:] = [names.get(name, name) for name in node.input]
+            node.output[:] = [names.get(name, name) for name in node.output]
+
+
+def replace_all(field: Any, items: Iterable[Any]) -> None:
+    kept = list(items)
+    del field[:]
+    field.extend(kept)
+
+
+def tidy(graph: GraphProto) -> None:
+    """Drops what no output needs, and puts each node after those that it reads."""
+    nodes = list(graph.node)
+    given = {value.name for value in graph.input}
+    maker = {name: index for index, node in enumerate(nodes) for name in node.output if name and name not in given}
+    needed = {value.name for value in graph.output}
+    waits_for: dict[int, set[int]] = {}
+    pending = list(needed)
+    while pending:
+        index = maker.get(pending.pop())
+        if index is not None and index not in waits_for:
+            names = reads(nodes[index])
+            waits_for[index] = {maker[name] for name in names if name in maker}
+            needed.update(names)
+            pending += names
+    readers: dict[int, list[int]] = {index: [] for index in waits_for}
+    for index, earlier in waits_for.items():
+        for other in earlier:
+            readers[other].append(index)
+    ready, ordered = sorted(index for index, earlier in waits_for.items() if not earlier), []
+    while ready:
+        index = heapq.heappop(ready)
+        ordered.append(nodes[index])
+        for reader in readers[index]:
+            waits_for[reader].remove(index)
+            if not waits_for[reader]:
+                heapq.heappush(ready, reader)
+    if len(ordered) < len(waits_for):
+        raise ValueError("its nodes form a cycle")
+    replace_all(graph.node, ordered)
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name not in needed:
+            del graph.initializer[index]
+
+
+def element_type(dtype: DTypeLike) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def declare(name: str, dtype: DTypeLike, shape: Sequence[int | str | None] | None = None) -> ValueInfoProto:
+    return helper.make_tensor_value_info(name, element_type(dtype), shape)
+
+
+def copy_of(model: ModelProto) -> ModelProto:
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
+class Editor:
+    """Appends nodes to a graph under unused names. Call `tidy` afterwards to put them in order."""
+
+    def __init__(self, graph: GraphProto, opset: int, taken: set[str] | None = None) -> None:
+        self.graph = graph
+        self.opset = opset
+        if taken is None:
+            taken = {name for inner in all_graphs(graph) for name in defined_in(inner)}
+            taken |= {node.name for node in all_nodes(graph)}
+        self._taken = taken
+        self._numbers = count(len(taken))
+
+    @classmethod
+    def of(cls, model: ModelProto) -> "Editor":
+        return cls(model.graph, opset_of(model))
+
+    def at(self, graph: GraphProto) -> "Editor":
+        return Editor(graph, self.opset, self._taken)
+
+    def inner(self) -> "Editor":
+        return self.at(GraphProto(name=self.name("body")))
+
+    def name(self, stem: str) -> str:
+        name = stem
+        while name in self._taken:
+            name = f"{stem}_{next(self._numbers)}"
+        self._taken.add(name)
+        return name
+
+    def node(self, op: str, inputs: Sequence[str], outputs: Sequence[str], **settings: Any) -> NodeProto:
+        self.graph.node.append(helper.make_node(op, inputs, outputs, self.name(f"added_{op}"), **settings))
+        node: NodeProto = self.graph.node[-1]
+        return node
+
+    def op(self, op: str, *inputs: str, **settings: Any) -> str:
+        return str(self.node(op, inputs, [self.name(f"added_{op.lower()}")], **settings).output[0])
+
+    def takes(self, dtype: DTypeLike) -> str:
+        self.graph.input.append(declare(name := self.name("given"), dtype))
+        return name
+
+    def gives(self, value: str, dtype: DTypeLike) -> None:
+        self.graph.output.append(declare(self.op("Identity", value), dtype))
+
+    def constant(self, value: Any, dtype: DTypeLike = np.int64) -> str:
+        name = self.name("added_constant")
+        self.graph.initializer.append(numpy_helper.from_array(np.asarray(value, dtype), name))
+        return name
+
+    def _with_axes(self, op: str, value: str, axes: Sequence[int]) -> str:
+        if not axes:
+            return value
+        return self.op(op, value, self.constant(axes)) if self.opset >= 13 else self.op(op, value, axes=list(axes))
+
+    def squeeze(self, value: str, *axes: int) -> str:
+        return self._with_axes("Squeeze", value, axes)
+
+    def unsqueeze(self, value: str, *axes: int) -> str:
+        return self._with_axes("Unsqueeze", value, axes)
+
+    def pick(self, value: str, index: int | list[int], axis: int = 0) -> str:
+        return self.op("Gather", value, self.constant(index), axis=axis)
+
+    def slice(self, value: str, start: int, end: int, axis: int) -> str:
+        return self.op("Slice", value, self.constant([start]), self.constant([end]), self.constant([axis]))
+
+    def length(self, value: str, axis: int) -> str:
+        """As a vector of one element."""
+        return self.pick(self.op("Shape", value), [axis])
+
+    def shape(self, *lengths: int | str) -> str:
+        return self.op("Concat", *(n if isinstance(n, str) else self.constant([n]) for n in lengths), axis=0)
+
+    def cast(self, value: str, dtype: DTypeLike) -> str:
+        return self.op("Cast", value, to=element_type(dtype))
+
+    def move_axis(self, value: str, rank: int, source: int, destination: int) -> str:
+        if source == destination:
+            return value
+        order = [axis for axis in range(rank) if axis != source]
+        order.insert(destination, source)
+        return self.op("Transpose", value, perm=order)

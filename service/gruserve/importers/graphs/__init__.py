@@ -1,0 +1,1 @@
+"""TensorFlow graphs that come with no layer configs."""

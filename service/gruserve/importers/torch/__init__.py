@@ -1,0 +1,1 @@
+"""PyTorch weights, with the architecture that the user gives."""
