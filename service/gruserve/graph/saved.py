@@ -18,6 +18,11 @@ class Era:
     def major(self) -> int:
         return self.version[0]
 
+    @property
+    def is_exact(self) -> bool:
+        """A file without a stamp may still show its major version, which is then given as (major, 0, 0)."""
+        return self.version[1:] != (0, 0)
+
 
 @dataclass(frozen=True)
 class Ref:
@@ -75,6 +80,7 @@ class SavedLayer:
     operation: whether it is a `keras.ops` node, which may have a layer's name (Add, Reshape, Softmax).
     entry: its untouched entry in the architecture, from which Keras can make the layer again.
     weight_paths: the attribute path of each weight, for a layer whose weights we can't put in order ourselves.
+    live: the Keras object, once one has been made.
     """
 
     class_name: str
@@ -88,6 +94,7 @@ class SavedLayer:
     operation: bool = False
     entry: dict[str, Any] = field(default_factory=dict, repr=False)
     weight_paths: list[str] | None = None
+    live: Any = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from gruserve.graph.saved import Era
 from gruserve.importers.keras.documents import Damaged
 
 KERAS_1 = Era((1, 2, 2))
-LAST_TF_KERAS = Era((2, 15, 0), tf_keras=True)
+SOME_TF_KERAS = Era((2, 0, 0), tf_keras=True)
 KERAS_3 = Era((3, 0, 0))
 _DEPENDS_ON_ERA = re.compile(r'"hard_sigmoid"|"mask_zero": true|"Masking"|"mask": [\[{]')
 
@@ -29,7 +29,7 @@ def era_of_architecture(entry: dict[str, Any]) -> Era | None:
     text = json.dumps(entry)
     if re.search(r'"__keras_tensor__"|"batch_shape"|"DTypePolicy"|"keras\.src\.models', text):
         return KERAS_3
-    return LAST_TF_KERAS if '"time_major"' in text else None
+    return SOME_TF_KERAS if '"time_major"' in text else None
 
 
 def unstamped_era(entry: dict[str, Any]) -> Era:
@@ -40,7 +40,7 @@ def unstamped_era(entry: dict[str, Any]) -> Era:
             f"uses {what}, which differs between Keras versions, and neither it nor the weights say which one wrote "
             'them (a top-level key such as "keras_version": "2.15.0" would)'
         )
-    return LAST_TF_KERAS
+    return SOME_TF_KERAS
 
 
 def same_rules(one: Era, other: Era) -> bool:
@@ -48,6 +48,5 @@ def same_rules(one: Era, other: Era) -> bool:
 
 
 def describe(era: Era) -> str:
-    if era.version == KERAS_3.version:
-        return "Keras 3"
-    return f"{'tf.keras' if era.tf_keras else 'Keras'} {'.'.join(map(str, era.version))}"
+    version = ".".join(map(str, era.version)) if era.is_exact else era.major
+    return f"{'tf.keras' if era.tf_keras else 'Keras'} {version}"

@@ -2,7 +2,9 @@
 
 import re
 from dataclasses import dataclass
-from itertools import groupby
+from functools import partial
+from itertools import takewhile
+from typing import ClassVar
 
 from gruserve.bundle import Array
 from gruserve.graph.saved import Era, Network, SavedLayer
@@ -17,8 +19,8 @@ from gruserve.importers.keras.stock import (
     weight_names,
 )
 
-TOP_LEVEL = "top_level_model_weights"
-_RANDOM_STATE = re.compile(r"seed_generator_state|StateVar")
+_OWN = "top_level_model_weights"
+_RANDOM = re.compile(r"seed_generator_state|StateVar")
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,44 +33,60 @@ class Weight:
         return self.name.rpartition("/")[0]
 
 
-Listed = dict[str, list[Weight]]
 # A layer, and how many weights it has at one place in the list. None: as many as its name claims.
 Slot = tuple[SavedLayer, int | None]
 
 
-def read_listed(file: Hdf5, root: str) -> Listed:
-    """The layers that have weights, in the order of the model that wrote them."""
-    listed: Listed = {}
-    layer_names = file.names(root, "layer_names") or []
-    for layer in layer_names + [TOP_LEVEL] * file.has(f"{root}/{TOP_LEVEL}"):
-        names = [name for name in file.names(f"{root}/{layer}", "weight_names") or [] if not _RANDOM_STATE.search(name)]
-        if names:
-            listed[layer] = [Weight(name, file.array(f"{root}/{layer}/{name}")) for name in names]
-    return listed
+@dataclass(frozen=True)
+class Listed:
+    """layers: those that have weights, in the order of the model that wrote them. own: the model's own weights."""
+
+    layers: dict[str, list[Weight]]
+    own: list[Weight]
+    need_tensorflow: ClassVar[bool] = False
+
+    @classmethod
+    def read(cls, file: Hdf5, root: str) -> "Listed":
+        def weights_of(layer: str) -> list[Weight]:
+            names = file.names(f"{root}/{layer}", "weight_names") or []
+            return [Weight(name, file.array(f"{root}/{layer}/{name}")) for name in names if not _RANDOM.search(name)]
+
+        layers = {layer: weights for layer in file.names(root, "layer_names") or [] if (weights := weights_of(layer))}
+        return cls(layers, weights_of(_OWN) if file.has(f"{root}/{_OWN}") else [])
+
+    def place(self, network: Network, era: Era) -> None:
+        for layer, weights in _pair(network.layers, self.layers):
+            _spread(layer, weights, era)
+
+    def place_whole(self, model: SavedLayer, era: Era) -> None:
+        model.weights = [weight.value for weight in self.own]
+        for layer, weights in _pair(model.inner, self.layers):
+            _spread(layer, weights, era)
+
+    def shapes(self) -> dict[str, dict[str, tuple[int, ...]]]:
+        return {name: {item.name: item.value.shape for item in weights} for name, weights in self.layers.items()}
 
 
-def place_listed(network: Network, listed: Listed, era: Era) -> None:
-    for layer, weights in _pair(network, {name: listed[name] for name in listed if name != TOP_LEVEL}):
-        if not is_container(layer):
-            _give(layer, weights)
-            continue
+def _spread(layer: SavedLayer, weights: list[Weight], era: Era) -> None:
+    shares = {layer: weights}
+    if is_container(layer):
         is_split = any(re.search(r"_[WUb]_[zrhifco](_\d+)?(:0)?$", weight.name) for weight in weights)
         shares = _shares_by_name(layer, weights, is_split) or _shares_by_position(layer, weights, era, is_split)
-        for leaf, share in shares.items():
-            _give(leaf, share)
+    for leaf, share in shares.items():
+        _give(leaf, share)
 
 
-def _pair(network: Network, listed: Listed) -> list[tuple[SavedLayer, list[Weight]]]:
+def _pair(layers: list[SavedLayer], listed: dict[str, list[Weight]]) -> list[tuple[SavedLayer, list[Weight]]]:
     """Keras pairs by position. Where a graph's names all agree they are safer: versions order branches differently."""
-    certain = [layer for layer in network.layers if may_have_weights(layer)]
-    possible = [layer for layer in network.layers if may_have_weights(layer) is not False]
+    certain = [layer for layer in layers if may_have_weights(layer)]
+    possible = [layer for layer in layers if may_have_weights(layer) is not False]
     named = [layer for layer in possible if layer in certain or layer.name in listed]
-    is_chain = all("inbound_nodes" not in layer.entry for layer in network.layers)
+    is_chain = all("inbound_nodes" not in layer.entry for layer in layers)
     if not is_chain and sorted(layer.name for layer in named) == sorted(listed):
         return [(layer, listed[layer.name]) for layer in named]
-    for layers in (named, certain, possible):
-        if len(layers) == len(listed):
-            return list(zip(layers, listed.values(), strict=True))
+    for weighted in (named, certain, possible):
+        if len(weighted) == len(listed):
+            return list(zip(weighted, listed.values(), strict=True))
     raise Damaged(
         f"holds weights for {len(listed)} layers ({_names(list(listed))}), but the architecture has "
         f"{len(certain)} layers with weights ({_names([layer.name for layer in certain])})"
@@ -132,8 +150,7 @@ def _shares_by_position(
         if count is None and (len(unknown) == 1 or layer.class_name == "Bidirectional"):
             count = max(0, spare) // len(unknown)
         elif count is None:
-            scopes = (list(group) for _, group in groupby(weights[position:], lambda weight: _claims(leaf, weight)))
-            count = next((len(group) if _claims(leaf, group[0]) else 0 for group in scopes), 0)
+            count = len(list(takewhile(partial(_claims, leaf), weights[position:])))
         shares[leaf] += weights[position : position + count]
         position += count
     if position != len(weights):

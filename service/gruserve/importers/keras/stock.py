@@ -100,3 +100,19 @@ def may_have_weights(layer: SavedLayer) -> bool | None:
 
 def every_layer(layers: list[SavedLayer]) -> list[SavedLayer]:
     return [found for layer in layers for found in (layer, *every_layer(parts_of(layer)))]
+
+
+def is_code(layer: SavedLayer) -> bool:
+    return layer.custom or layer.class_name == "Lambda"
+
+
+def needs_code(layer: SavedLayer) -> str:
+    """The refusal for a layer that exists only as code."""
+    if layer.custom:
+        problem, key = "is not a stock Keras layer", layer.class_name.rpartition(">")[2]
+    else:
+        problem, key = "is stored as Python code, which is never run", layer.name
+    return (
+        f"layer {layer.name!r} ({layer.class_name}) {problem}; give --custom-objects FILE.py that defines "
+        f"CUSTOM_OBJECTS = {{{key!r}: its {'class' if layer.custom else 'function'}}}"
+    )

@@ -3,10 +3,12 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from gruserve.bundle import Array
 from gruserve.graph.saved import Era, Network, SavedLayer
 from gruserve.importers.keras.documents import Damaged
+from gruserve.importers.keras.draft import by_layer
 from gruserve.importers.keras.hdf5 import Hdf5
 from gruserve.importers.keras.stock import RECURRENT, is_container, may_have_weights, weight_names
 
@@ -22,6 +24,7 @@ class Tree:
     arrays: dict[str, Array] = field(default_factory=dict)
     assets: dict[str, bytes] = field(default_factory=dict)
     by_keras_3: bool = False
+    need_tensorflow: ClassVar[bool] = False
 
     def read(self, file: Hdf5) -> None:
         for stored in file.paths:
@@ -30,17 +33,28 @@ class Tree:
                 self.arrays[path] = file.array(stored)
         self.by_keras_3 |= file.has("vars") and file.text("vars", "name") is not None
 
+    def place(self, network: Network, era: Era) -> None:
+        placer = _Placer(dict(self.arrays), self.assets, era)
+        placer.place_list(network.layers, "layers")
+        if left := ", ".join(list(placer.left)[:6]):
+            raise Damaged(f"holds weights that belong to no layer of the architecture ({left})")
+
+    def place_whole(self, model: SavedLayer, era: Era) -> None:
+        model.weight_paths, model.weights = list(self.arrays), list(self.arrays.values())
+
+    def shapes(self) -> dict[str, dict[str, tuple[int, ...]]]:
+        """The file doesn't record the order of layers, so this is the usual one: embeddings, recurrent, dense."""
+
+        def usual_place(path: str) -> tuple[bool, ...]:
+            return "embedding" not in path, "conv" not in path, "cell" not in path
+
+        paths = sorted(sorted(self.arrays, key=natural_order), key=usual_place)
+        return by_layer({path: self.arrays[path].shape for path in paths})
+
 
 def normal_path(stored: str) -> str:
     """Windows writes backslashes, and Keras 2.12 and 2.13 reach a model's layers by another attribute."""
     return re.sub(r"(^|/)(_layer_checkpoint_dependencies|_layers)/", r"\1layers/", stored.replace("\\", "/"))
-
-
-def place_tree(network: Network, tree: Tree, era: Era) -> None:
-    placer = _Placer(dict(tree.arrays), tree.assets, era)
-    placer.place_list(network.layers, "layers")
-    if placer.left:
-        raise Damaged(f"holds weights that belong to no layer of the architecture ({', '.join(list(placer.left)[:6])})")
 
 
 def snake_case(class_name: str) -> str:

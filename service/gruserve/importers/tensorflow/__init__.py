@@ -1,0 +1,1 @@
+"""Keras checkpoints that need TensorFlow: its own containers, and layers that exist only as code."""

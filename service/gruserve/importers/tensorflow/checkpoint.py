@@ -1,0 +1,28 @@
+"""Imports a TensorFlow checkpoint, which needs an architecture from elsewhere."""
+
+from pathlib import Path
+
+from gruserve.discovery import tf_prefix
+from gruserve.frameworks import Framework, require
+from gruserve.graph.saved import Era
+from gruserve.importers.keras.assembly import Weights, assemble
+from gruserve.importers.keras.documents import reading
+from gruserve.importers.keras.era import KERAS_3, SOME_TF_KERAS
+from gruserve.importers.request import Imported, Request
+
+
+def import_tf_checkpoint(request: Request) -> Imported:
+    require(Framework.TENSORFLOW, f"{request.source} is a TensorFlow checkpoint; reading it")
+    with reading(request.source):
+        weights, era = read_variables(tf_prefix(request.source))
+    return assemble(request, "TensorFlow checkpoint", weights, None, era)
+
+
+def read_variables(prefix: Path) -> tuple[Weights, Era | None]:
+    from gruserve.importers.tensorflow.named_variables import NamedVariables
+    from gruserve.importers.tensorflow.variables import GRAPH_KEY, Variables, open_reader
+
+    if not open_reader(prefix).has_tensor(GRAPH_KEY):
+        return NamedVariables(prefix), None
+    variables = Variables(prefix)
+    return variables, KERAS_3 if variables.by_keras_3 else SOME_TF_KERAS

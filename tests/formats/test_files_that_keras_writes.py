@@ -1,0 +1,102 @@
+"""Keras saves a model; what we read back, wired and filled by us, must give the model's own answers."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from gruserve.importers.detect import import_checkpoint
+from gruserve.importers.keras.values import leaves
+from tests.formats.saving import randomise, save
+
+pytestmark = [pytest.mark.tensorflow, pytest.mark.filterwarnings("ignore")]
+
+
+def nested_and_partly_frozen(keras):
+    layers = keras.layers
+    inner = keras.Sequential([keras.Input((None, 3)), layers.BatchNormalization(), layers.Dense(3, trainable=False)])
+    x = keras.Input((None, 3))
+    y = layers.GRU(3, return_sequences=True)(layers.BatchNormalization()(inner(layers.Dense(3)(x))))
+    middle = keras.Model(x, [y, layers.TimeDistributed(layers.Dense(3))(y)])
+    left, right = keras.Input((None, 3), name="left"), keras.Input((None, 3), name="right")
+    first, second = middle(left), middle(right)
+    return keras.Model([left, right], [first[1], layers.Subtract()([second[0], first[0]]), second[1]])
+
+
+def wrappers_and_states(keras):
+    layers = keras.layers
+    x, start = keras.Input((None, 3), name="x"), keras.Input((3,), name="start")
+    backward = layers.LSTM(3, return_sequences=True, go_backwards=True)
+    y = layers.Bidirectional(layers.GRU(3, return_sequences=True), "sum", backward_layer=backward)(x)
+    shared = layers.GRU(3, return_sequences=True, return_state=True, use_bias=False)
+    y, state = shared(y, initial_state=start)
+    y, state = shared(y[:, ::2, ...] * 2.0, initial_state=state)
+    stacked = layers.RNN([layers.GRUCell(3), layers.GRUCell(3)])(y)
+    return keras.Model({"x": x, "start": start}, {"z": stacked, "a": 1.0 - state})
+
+
+def layer_shared_with_a_nested_model(keras):
+    shared = keras.layers.Dense(3)
+    inside, x = keras.Input((None, 3)), keras.Input((None, 3))
+    nested = keras.Model(inside, keras.layers.Dense(3)(shared(inside)))
+    return keras.Model(x, keras.layers.GRU(2)(nested(shared(x))))
+
+
+def decoder_cut_from_a_larger_model(keras):
+    gru = keras.layers.GRU(3, return_state=True)
+    gru(keras.Input((None, 3)))
+    x, start = keras.Input((None, 3)), keras.Input((3,))
+    return keras.Model([x, start], gru(x, initial_state=start))
+
+
+CONTAINERS = {
+    "keras": ["h5", "keras", "unzipped", "weights", "shards", "checkpoint"],
+    "tf_keras": ["h5", "keras", "weights", "old_weights", "checkpoint"],
+}
+
+
+@pytest.mark.parametrize(
+    "build",
+    [nested_and_partly_frozen, wrappers_and_states, layer_shared_with_a_nested_model, decoder_cut_from_a_larger_model],
+)
+def test_every_container_gives_back_the_model(keras, build, tmp_path):
+    import tensorflow as tf
+
+    from gruserve.importers.tensorflow.workshop import Workshop
+
+    model = randomise(build(keras))
+    random = np.random.default_rng(1)
+    inputs = [tf.constant(random.normal(size=[size or 4 for size in x.shape]), "float32") for x in model.inputs]
+    wanted = leaves(model(dict(zip(("start", "x"), inputs, strict=True)) if build is wrappers_and_states else inputs))
+    for container in CONTAINERS[keras.__name__]:
+        (tmp_path / container).mkdir()
+        request = save(model, container, tmp_path / container)
+        saved = import_checkpoint(request).model
+        assert saved.era.major == (3 if keras.__name__ == "keras" else 2)
+        for got, output in zip(Workshop(request, saved.era).run(saved.network, inputs), wanted, strict=True):
+            assert_allclose(got, output, atol=1e-6, err_msg=container)
+        if build is wrappers_and_states:
+            assert [item.name for item in saved.network.inputs] == ["start", "x"]
+            assert list(saved.network.outputs) == ["a", "z"]
+
+
+def test_weights_find_their_layers_when_others_were_frozen_than_the_architecture_says(keras, tmp_path):
+    inner = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3), keras.layers.Dense(3)])
+    model = randomise(keras.Sequential([keras.Input((3,)), inner]))
+    (tmp_path / "before.json").write_text(model.to_json())
+    inner.layers[0].trainable = False
+    request = save(model, "h5", tmp_path, architecture=tmp_path / "before.json")
+    layers = import_checkpoint(request).model.network.layers[0].network.layers
+    for layer, live in zip(layers, inner.layers, strict=True):
+        assert_allclose(layer.weights[0], live.kernel.numpy())
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_vocabulary_is_read_whether_learnt_or_given(keras, given, tmp_path):
+    text = keras.layers.TextVectorization(vocabulary=["café", "tea"] if given else None)
+    if not given:
+        text.adapt(["tea tea café", "milk tea café"])
+    x = keras.Input((1,), dtype="string")
+    model = keras.Model(x, keras.layers.GRU(2)(keras.layers.Embedding(9, 2)(text(x))))
+    for container in ["keras"] if keras.__name__ == "keras" else ["keras", "checkpoint"]:
+        network = import_checkpoint(save(model, container, tmp_path)).model.network
+        assert network.layers[0].vocabulary == text.get_vocabulary()
