@@ -47,11 +47,13 @@ class BoundSession(threading.local):
     def _run(self, feeds: dict[str, Array]) -> list[Array]:
         inputs, size = _pack({name: (feed.dtype, feed.shape) for name, feed in feeds.items()})
         staged = np.empty(size, np.uint8)
-        source = self._buffer("in", size)
         for name, slot in inputs.items():
             slot.within(staged)[...] = feeds[name]
-            self._binding.bind_input(name, *self._place, slot.dtype, slot.shape, source.data_ptr() + slot.offset)
+        source = self._buffer("in", size)
+        # Before binding: an input of a node that stayed on the CPU is copied back at the moment it is bound.
         source.update_inplace(staged)
+        for name, slot in inputs.items():
+            self._binding.bind_input(name, *self._place, slot.dtype, slot.shape, source.data_ptr() + slot.offset)
 
         outputs, size = _pack(self._foreseen(feeds))
         target = self._buffer("out", size)

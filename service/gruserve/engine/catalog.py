@@ -23,7 +23,7 @@ FIRST_RETRY_S = 60.0
 MAX_CONVERSIONS = 4
 MAX_NAMES_SHOWN = 20
 # Looking at a large folder holds the interpreter, so it is done the less often the longer it takes.
-WATCH_SHARE_OF_A_CPU = 0.005
+WATCH_SHARE_OF_A_CPU = 0.02
 MAX_WATCH_INTERVAL_S = 10.0
 
 log = logging.getLogger("gruserve.engine")
