@@ -1,0 +1,1 @@
+"""Scores a CSV file with a model, in process."""
