@@ -1,0 +1,50 @@
+"""The two busy routes, from a body to a reply. FastAPI and the direct path both answer with these."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from gruserve.api import binary, replies, requests
+from gruserve.api.bodies import SMALL_BODY_BYTES
+from gruserve.api.schemas import PredictRequest
+from gruserve.api.service import Service
+from gruserve.engine.batches import Batch
+from gruserve.engine.codec import Codec
+from gruserve.sessions.step import UNNUMBERED, Step
+
+
+def is_binary(content_type: str) -> bool:
+    return content_type.partition(";")[0].strip().lower() == binary.MEDIA_TYPE
+
+
+async def predict_json(service: Service, chunks: Sequence[bytes]) -> list[bytes]:
+    async with service.bodies.parse(chunks) as document:
+        prediction = await service.predict(document)
+    return await replies.with_labels(prediction.as_reply(), service.versions.codec(prediction.model))
+
+
+async def predict_binary(service: Service, chunks: Sequence[bytes]) -> list[bytes]:
+    small = sum(map(len, chunks)) <= SMALL_BODY_BYTES
+    body = b"".join(chunks) if small else await asyncio.to_thread(b"".join, chunks)
+    header, start = binary.read_header(body)
+    request = requests.read_head(header, PredictRequest)
+    model = await service.choose(request)
+    codec = service.versions.codec(model)
+    arguments = header, body, start, codec
+    batches = _read_binary(*arguments) if small else await asyncio.to_thread(_read_binary, *arguments)
+    prediction = await service.run(model, codec, batches, with_state=bool(request.return_state))
+    return binary.predict_reply(prediction.as_reply())
+
+
+async def step_json(
+    service: Service, owner: str, session_id: str, chunks: Sequence[bytes], number: int = UNNUMBERED, *, pipelined: bool
+) -> Step:
+    if sum(map(len, chunks)) <= SMALL_BODY_BYTES:
+        step = Step(owner + session_id, b"".join(chunks), number, pipelined, read=requests.read_json_step)
+        return await service.stepper.apply(step)
+    async with service.bodies.parse(chunks) as document:
+        return await service.step(owner, session_id, document, number, pipelined=pipelined)
+
+
+def _read_binary(header: Any, body: bytes, start: int, codec: Codec) -> list[Batch]:
+    return requests.read_batches(binary.read_tensors(header, body, start, codec), codec)

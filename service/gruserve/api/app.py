@@ -1,0 +1,92 @@
+"""The ASGI app."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from starlette.exceptions import HTTPException
+
+from gruserve.api import problems, routes, sockets
+from gruserve.api.direct_http import STATE_KEY, DirectRoutes
+from gruserve.api.guard import Guard, GuardMiddleware
+from gruserve.api.openapi import add_docs
+from gruserve.api.service import Service
+from gruserve.engine.catalog import Catalog
+from gruserve.engine.device import choose_device
+from gruserve.errors import Refusal
+from gruserve.settings import Settings
+
+SUMMARY = "GRU sequence models, with streaming state that is never lost, doubled or mixed."
+ROUTING_CODES = {404: "unknown_route", 405: "wrong_method"}
+
+
+def load_catalog(settings: Settings) -> Catalog:
+    if not settings.paths:
+        raise Refusal("nothing to serve; name a checkpoint, a bundle or a folder of them, or set GRUSERVE_PATHS")
+    catalog = Catalog(
+        settings.paths,
+        bundle_dir=settings.bundle_dir,
+        device=choose_device(settings.device),
+        workers=settings.workers,
+        allow_code=settings.allow_code,
+    )
+    try:
+        catalog.load()
+    except BaseException:
+        catalog.close()
+        raise
+    return catalog
+
+
+def create_app(settings: Settings) -> FastAPI:
+    """Converts and loads the models, and gives an app to run or to mount in another.
+
+    A mounted app gets no lifespan, so its host must enter `app.router.lifespan_context(app)` for sessions to be saved.
+    """
+    return app_of(Service(settings, load_catalog(settings)))
+
+
+def app_of(service: Service) -> FastAPI:
+    settings = service.settings
+    guard = Guard(settings)
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Any]]:
+        service.start()
+        try:
+            yield {STATE_KEY: DirectRoutes(service, guard)}
+        finally:
+            await service.close()
+
+    app = FastAPI(
+        title="gruserve",
+        version=version("gruserve"),
+        summary=SUMMARY,
+        lifespan=lifespan,
+        openapi_url=None,
+        exception_handlers={HTTPException: _routing_problem},
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    app.state.service = service
+    app.include_router(routes.router)
+    app.include_router(sockets.router)
+    add_docs(app, service)
+    app.add_middleware(GuardMiddleware, service=service, guard=guard)
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["retry-after"],
+        )
+    return app
+
+
+async def _routing_problem(request: Request, error: HTTPException) -> Response:
+    detail = f"{request.method} {request.scope['path']!r:.200} is not served; /docs lists the routes"
+    problem = problems.problem(error.status_code, ROUTING_CODES.get(error.status_code, "bad_input"), detail)
+    return Response(problem.body, problem.status, error.headers, problems.MEDIA_TYPE)

@@ -1,0 +1,122 @@
+"""The binary layouts: a step's reply, the messages of WS /stream, and the bodies of /predict. All are little-endian."""
+
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import orjson
+
+from gruserve.api.problems import problem_of
+from gruserve.api.requests import parse_json
+from gruserve.bundle import Array, Tensor
+from gruserve.engine.batches import Rows
+from gruserve.engine.codec import Codec
+from gruserve.errors import BadInput, TooLarge
+from gruserve.sessions.step import UNNUMBERED, Step
+
+MEDIA_TYPE = "application/octet-stream"
+MAX_HEADER_BYTES = 2**16
+STEP_HEAD = struct.Struct("<QQ")
+STREAM_HEAD = struct.Struct("<II")
+HEADER_SIZE = struct.Struct("<I")
+
+
+def step_reply(step: Step) -> bytes:
+    return STEP_HEAD.pack(step.applied, step.packing.frames) + step.outputs
+
+
+def read_stream_message(message: bytes, owner: str, max_steps: int) -> tuple[list[str], Sequence[int], Sequence[bytes]]:
+    """The key, number and binary message of each step."""
+    layout = "count, size of the ids, step numbers, sizes, ids, steps"
+    count, ids_size = STREAM_HEAD.unpack_from(message) if len(message) >= STREAM_HEAD.size else (0, 0)
+    ids_start = STREAM_HEAD.size + 12 * count
+    start = ids_start + ids_size
+    if not count or start > len(message):
+        raise BadInput(f"a message of {len(message)} bytes can't hold the {count} steps that it states ({layout})")
+    if count > max_steps:
+        raise TooLarge(f"{count} steps are more than the limit of {max_steps} in a message; send them in parts")
+    numbers = struct.unpack_from(f"<{count}q", message, STREAM_HEAD.size)
+    sizes = struct.unpack_from(f"<{count}I", message, STREAM_HEAD.size + 8 * count)
+    ids = message[ids_start:start].decode(errors="replace")
+    if ids.count("\n") != count - 1 or start + sum(sizes) != len(message):
+        found = f"has {ids.count(chr(10)) + 1} ids and {len(message) - start} bytes of steps"
+        raise BadInput(f"the message states {count} steps of {sum(sizes)} bytes in all, but {found} ({layout})")
+    if min(numbers) < UNNUMBERED:
+        raise BadInput(f"a step's number must be from 0 up, or {UNNUMBERED} for none, but one is {min(numbers)}")
+    keys = (owner + ids.replace("\n", "\n" + owner)).split("\n")
+    if sizes[0] and sizes.count(sizes[0]) == count:
+        return keys, numbers, np.ndarray(count, f"V{sizes[0]}", message, start).tolist()
+    return keys, numbers, [message[start : (start := start + size)] for size in sizes]
+
+
+def stream_reply(steps: Sequence[Step]) -> bytes:
+    count, head = len(steps), STEP_HEAD.pack
+    statuses = [200] * count
+    bodies = [None if step.error else head(step.applied, step.packing.frames) + step.outputs for step in steps]
+    filled: list[Any] = bodies
+    if not all(bodies):
+        for index, step in enumerate(steps):
+            if step.error is not None:
+                statuses[index], filled[index] = problem_of(step.error)
+    return struct.pack(f"<{2 + 2 * count}I", count, 0, *statuses, *map(len, filled)) + b"".join(filled)
+
+
+def read_header(body: bytes) -> tuple[Any, int]:
+    """The JSON at the start of a body, and where its tensors start."""
+    size = HEADER_SIZE.unpack_from(body)[0] if len(body) >= HEADER_SIZE.size else 0
+    end = HEADER_SIZE.size + size
+    if not 0 < size <= MAX_HEADER_BYTES or end > len(body):
+        layout = f"its header's size as a uint32 (at most {MAX_HEADER_BYTES}), then that header in JSON"
+        raise BadInput(f"a binary body must start with {layout}; for plain JSON, send Content-Type: application/json")
+    return parse_json(body[HEADER_SIZE.size : end]), end
+
+
+def read_tensors(header: dict[str, Any], body: bytes, start: int, codec: Codec) -> dict[str, Any]:
+    """The header, with its tensor in the place of each shape."""
+    document = dict(header)
+    for field, role, tensors in ("inputs", "input", codec.signature.inputs), ("state", "state", codec.signature.state):
+        if field == "inputs" or header.get(field) is not None:
+            shapes = codec.by_name(role, tensors, header.get(field))
+            document[field] = arrays = {}
+            for tensor in tensors:
+                arrays[tensor.name] = array = _view(role, tensor, shapes[tensor.name], body, start)
+                start += array.nbytes
+    if start != len(body):
+        raise BadInput(f"the body has {len(body) - start} bytes more than its shapes need; check shapes and dtypes")
+    return document
+
+
+def predict_reply(reply: dict[str, Any]) -> list[bytes]:
+    header, tensors = dict(reply), []
+    for field in ("outputs", "state"):
+        arrays: Mapping[str, Rows] | None = reply.get(field)
+        if arrays is not None:
+            header[field] = shapes = {}
+            for name, array in arrays.items():
+                if isinstance(array, list):
+                    raise BadInput(f"the rows of output {name!r} differ in length; send them as JSON, or one by one")
+                shapes[name] = array.shape
+                tensors.append(array.tobytes())
+    text = orjson.dumps(header)
+    text += b" " * (-(HEADER_SIZE.size + len(text)) % 8)
+    return [HEADER_SIZE.pack(len(text)) + text, *tensors]
+
+
+def _view(role: str, tensor: Tensor, shape: Any, body: bytes, start: int) -> Array:
+    title = f"{role} {tensor.name!r}"
+    if not isinstance(shape, list) or len(shape) != len(tensor.shape) or not all(map(_is_length, shape)):
+        expected = f"[{', '.join(map(str, tensor.shape))}]"
+        raise BadInput(f"the header must give {title} its shape {expected}, in numbers from 1 up", tensor=tensor.name)
+    dtype = np.dtype(tensor.dtype)
+    size = math.prod(shape) * dtype.itemsize
+    if start + size > len(body):
+        problem = f"{title} of shape {shape} and dtype {dtype} needs {size} bytes, but {len(body) - start} are left"
+        raise BadInput(problem, tensor=tensor.name)
+    array: Array = np.ndarray(shape, dtype, body, start)
+    return array if array.flags.aligned else array.copy()
+
+
+def _is_length(value: Any) -> bool:
+    return type(value) is int and value > 0

@@ -1,0 +1,122 @@
+"""Request bodies: their limits, and where they are parsed."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+
+from gruserve.api.parser_process import ParserProcess
+from gruserve.api.requests import parse_json
+from gruserve.engine.memory import give_back
+from gruserve.errors import BadInput, Overloaded, TooLarge
+
+T = TypeVar("T")
+# Parsing this much JSON takes about a millisecond.
+SMALL_BODY_BYTES = 2**18
+HELD_BODIES = 8
+MIN_HELD_BYTES = 2**28
+PARSER_IDLE_S = 10.0
+SILENCE_S = 60.0
+
+
+class Document:
+    """A parsed request. Its tensors may be nested lists or NumPy arrays."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    async def apply(self, function: Callable[..., T], *arguments: Any) -> T:
+        """`function(document, *arguments)`. All of them must be picklable."""
+        return function(self._value, *arguments)
+
+    def release(self) -> None:
+        """Says that all has been read from the document."""
+        self._value = None
+
+
+class DocumentAside(Document):
+    """One that lives in the parser process."""
+
+    def __init__(self, parser: ParserProcess) -> None:
+        self._parser = parser
+        self._held = True
+
+    async def apply(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await self._parser.apply(function, *arguments)
+
+    def release(self) -> None:
+        if self._held:
+            self._held = False
+            self._parser.lock.release()
+
+
+class Bodies:
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self._max_held_bytes = max(MIN_HELD_BYTES, HELD_BODIES * max_bytes)
+        self._held_bytes = 0
+        self._parser = ParserProcess()
+        self._large_at: float | None = None
+
+    @asynccontextmanager
+    async def read(self, request: Request) -> AsyncIterator[list[bytes]]:
+        """The body in chunks, which count against the server's memory until the block ends."""
+        stated = request.headers.get("content-length", "")
+        self._check_size(int(stated) if stated.isdecimal() and len(stated) < 30 else 0)
+        chunks, size = [], 0
+        try:
+            try:
+                async with asyncio.timeout(SILENCE_S) as silence:
+                    async for chunk in request.stream():
+                        silence.reschedule(asyncio.get_running_loop().time() + SILENCE_S)
+                        size += len(chunk)
+                        self._held_bytes += len(chunk)
+                        self._check_size(size)
+                        chunks.append(chunk)
+            except (ClientDisconnect, TimeoutError):
+                raise BadInput("the body stopped before its end; send it again") from None
+            yield chunks
+        finally:
+            self._held_bytes -= size
+            if size > SMALL_BODY_BYTES:
+                self._large_at = time.monotonic()
+
+    @asynccontextmanager
+    async def parse(self, chunks: Sequence[bytes]) -> AsyncIterator[Document]:
+        if sum(map(len, chunks)) <= SMALL_BODY_BYTES:
+            yield Document(parse_json(b"".join(chunks)))
+            return
+        await self._parser.lock.acquire()
+        document = DocumentAside(self._parser)
+        try:
+            await self._parser.load(chunks)
+            yield document
+        finally:
+            document.release()
+            self._large_at = time.monotonic()
+
+    @asynccontextmanager
+    async def document(self, request: Request) -> AsyncIterator[Document]:
+        async with self.read(request) as chunks, self.parse(chunks) as document:
+            yield document
+
+    async def sweep(self) -> None:
+        """Returns the memory that large bodies took, once they have stopped coming."""
+        if self._large_at is None or time.monotonic() - self._large_at < PARSER_IDLE_S or self._parser.lock.locked():
+            return
+        self._large_at = None
+        async with self._parser.lock:
+            await self._parser.stop()
+        await asyncio.to_thread(give_back)
+
+    async def close(self) -> None:
+        await self._parser.stop()
+
+    def _check_size(self, size: int) -> None:
+        if size > self.max_bytes:
+            raise TooLarge(f"the body is larger than the limit of {self.max_bytes} bytes; send it in parts")
+        if size > SMALL_BODY_BYTES and self._held_bytes > self._max_held_bytes:
+            raise Overloaded("the server holds as many large bodies as it may; try again shortly")

@@ -1,0 +1,77 @@
+"""What /metrics shows. Requests are counted in plain lists, which Prometheus's client reads only when asked."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from gruserve.sessions.store import Store
+
+SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0)
+ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 1024)
+
+
+class Buckets:
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self._bounds = bounds
+        self._counts = [0] * (len(bounds) + 1)
+        self._sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def add_to(self, family: HistogramMetricFamily, labels: Sequence[str]) -> None:
+        bounds = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
+        family.add_metric(labels, list(zip(bounds, accumulate(self._counts), strict=True)), self._sum)
+
+
+class Meter:
+    """The requests of one route. On a WebSocket, a request is a message."""
+
+    def __init__(self) -> None:
+        self.statuses: Counter[int] = Counter()
+        self.seconds = Buckets(SECONDS)
+
+    def count(self, status: int, seconds: float) -> None:
+        self.statuses[status] += 1
+        self.seconds.observe(seconds)
+
+
+class Metrics(Collector):
+    def __init__(self, store: Store, queue_depth: Callable[[], int]) -> None:
+        self.batch_rows = Buckets(ROWS)
+        self._store = store
+        self._queue_depth = queue_depth
+        self._meters: dict[str, Meter] = {}
+        self._registry = CollectorRegistry(auto_describe=False)
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    def meter(self, route: str) -> Meter:
+        return self._meters.get(route) or self._meters.setdefault(route, Meter())
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        requests = CounterMetricFamily("gruserve_requests", "Requests answered.", labels=["route", "status"])
+        seconds = HistogramMetricFamily("gruserve_request_duration_seconds", "Latency of requests.", labels=["route"])
+        for route, meter in self._meters.items():
+            meter.seconds.add_to(seconds, [route])
+            for status, count in meter.statuses.items():
+                requests.add_metric([route, str(status)], count)
+        rows = HistogramMetricFamily("gruserve_batch_size", "Rows in each run of a model.")
+        self.batch_rows.add_to(rows, [])
+        store = self._store
+        yield from (requests, seconds, rows)
+        yield GaugeMetricFamily(
+            "gruserve_queue_depth", "Steps and predictions waiting or running.", self._queue_depth()
+        )
+        yield GaugeMetricFamily("gruserve_live_sessions", "Live sessions in the store.", store.live)
+        yield CounterMetricFamily("gruserve_expired_sessions", "Sessions that expired.", store.expired_total)
+        yield CounterMetricFamily("gruserve_store_errors", "Failed calls to the session store.", store.errors_total)

@@ -1,0 +1,60 @@
+"""Errors as RFC 9457 problem details. This is the one place that maps them to statuses."""
+
+import logging
+import traceback
+from http import HTTPStatus
+from typing import Any, NamedTuple
+
+import orjson
+
+from gruserve.errors import GruserveError
+
+MEDIA_TYPE = "application/problem+json"
+STATUSES = {
+    "unauthorized": 401,
+    "forbidden_origin": 403,
+    "unknown_model": 404,
+    "unknown_session": 404,
+    "step_conflict": 409,
+    "session_exists": 409,
+    "version_mismatch": 409,
+    "session_expired": 410,
+    "too_large": 413,
+    "bad_input": 422,
+    "not_streamable": 422,
+    "non_finite_result": 422,
+    "too_many_sessions": 429,
+    "overloaded": 503,
+    "store_unavailable": 503,
+}
+HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+
+log = logging.getLogger("gruserve.api")
+
+
+class Problem(NamedTuple):
+    status: int
+    body: bytes
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return HEADERS.get(self.status, {})
+
+
+def status_of(error: Exception) -> int:
+    return STATUSES.get(error.code, 500) if isinstance(error, GruserveError) else 500
+
+
+def problem(status: int, code: str, detail: str, **details: Any) -> Problem:
+    detail = detail.encode(errors="backslashreplace").decode()
+    document = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status, "detail": detail}
+    return Problem(status, orjson.dumps(document | {"code": code} | details))
+
+
+def problem_of(error: Exception) -> Problem:
+    if isinstance(error, GruserveError) and error.code in STATUSES:
+        return problem(STATUSES[error.code], error.code, str(error), **error.details)
+    # A foreign exception's message may quote an input, so only its kind and its place are logged.
+    summary = str(error) if isinstance(error, GruserveError) else type(error).__name__
+    log.error("a request failed: %s", summary, extra={"traceback": "".join(traceback.format_tb(error.__traceback__))})
+    return problem(500, "internal", "the server failed to answer; its log has the cause")

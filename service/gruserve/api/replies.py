@@ -1,0 +1,91 @@
+"""Writes replies as JSON: a large one in pieces, between which other work goes on."""
+
+import asyncio
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import orjson
+
+from gruserve.engine.batches import Rows
+from gruserve.engine.codec import Codec
+from gruserve.sessions.step import Step
+
+VALUES_PER_PIECE = 8192
+SMALL_REPLY_BYTES = 4 * VALUES_PER_PIECE
+
+
+def dumps(value: Any) -> bytes:
+    return orjson.dumps(value, _plain, orjson.OPT_SERIALIZE_NUMPY)
+
+
+async def encode(value: Any) -> list[bytes]:
+    pieces = []
+    unbroken = 0
+    for piece in _pieces(value):
+        pieces.append(piece)
+        if (unbroken := unbroken + len(piece)) > SMALL_REPLY_BYTES:
+            unbroken = 0
+            await asyncio.sleep(0)
+    return pieces
+
+
+def small_step_reply(step: Step) -> bytes:
+    outputs = step.arrays()
+    reply = {"step": step.applied, "outputs": outputs}
+    if step.layout.codec.has_labels:
+        reply["labels"] = step.layout.codec.labels(outputs)
+    return dumps(reply)
+
+
+async def step_reply(step: Step) -> list[bytes]:
+    return await with_labels({"step": step.applied, "outputs": step.arrays()}, step.layout.codec)
+
+
+async def with_labels(reply: dict[str, Any], codec: Codec) -> list[bytes]:
+    if codec.has_labels:
+        outputs: dict[str, Rows] = reply["outputs"]
+        large = _count(outputs) > VALUES_PER_PIECE
+        reply["labels"] = await asyncio.to_thread(codec.labels, outputs) if large else codec.labels(outputs)
+    return await encode(reply)
+
+
+def _plain(value: Any) -> Any:
+    """What orjson can't write by itself."""
+    if not isinstance(value, np.ndarray | np.generic):
+        raise TypeError
+    if value.dtype.kind == "c":
+        return np.stack([value.real, value.imag], axis=-1)
+    if value.ndim == 0 or value.dtype.kind not in "biuf":
+        return value.tolist()
+    return np.array(value, order="C")
+
+
+def _count(value: Any) -> int:
+    if isinstance(value, np.ndarray):
+        return value.size
+    if isinstance(value, dict):
+        return sum(map(_count, value.values()))
+    if isinstance(value, list) and value:
+        return sum(map(_count, value)) if isinstance(value[0], np.ndarray | list | dict) else len(value)
+    return 1
+
+
+def _pieces(value: Any) -> Iterator[bytes]:
+    count = _count(value)
+    if count <= VALUES_PER_PIECE:
+        yield dumps(value)
+    elif isinstance(value, dict):
+        for index, (name, item) in enumerate(value.items()):
+            yield (b"," if index else b"{") + dumps(name) + b":"
+            yield from _pieces(item)
+        yield b"}"
+    else:
+        items = len(value) * VALUES_PER_PIECE // count
+        for start in range(0, len(value), max(1, items)):
+            yield b"," if start else b"["
+            if items:
+                yield dumps(value[start : start + items])[1:-1]
+            else:
+                yield from _pieces(value[start])
+        yield b"]"

@@ -1,0 +1,115 @@
+"""The JSON of requests and replies. Tensors pass through as they are, for the model's own checks."""
+
+from typing import Annotated, Any, TypeAlias
+
+from msgspec import Meta, Struct
+
+MAX_STEP = 2**62
+ID_PATTERN = r"[A-Za-z0-9._~:@+=-]{1,128}"
+
+Name: TypeAlias = Annotated[str, Meta(max_length=1024)]
+Tensors: TypeAlias = Annotated[Any, Meta(description="An object of nested lists, by tensor name.")]
+Inputs: TypeAlias = Annotated[Any, Meta(description="An object by input name, or the bare array of the only input.")]
+
+
+class Request(Struct, forbid_unknown_fields=True):
+    pass
+
+
+class PredictRequest(Request):
+    """`model` may be left out when one model is served. `state` needs the `version` that made it."""
+
+    inputs: Inputs = None
+    model: Name | None = None
+    version: Name | None = None
+    state: Tensors = None
+    return_state: bool | None = None
+
+
+class CreateRequest(Request):
+    """`inputs` are those without a time axis. `window` is a number of frames, or false to ignore the model's own."""
+
+    model: Name | None = None
+    version: Name | None = None
+    id: Name | None = None
+    inputs: Inputs = None
+    state: Tensors = None
+    window: int | float | bool | None = None
+
+
+class StepRequest(Request):
+    """With its `step` number, a step is applied exactly once, however often it is sent."""
+
+    inputs: Inputs = None
+    step: int | float | None = None
+
+
+class ForkRequest(Request):
+    id: Name | None = None
+
+
+class State(Request):
+    version: Name
+    state: Tensors
+
+
+class PredictReply(Struct):
+    model: str
+    version: str
+    outputs: dict[str, Any]
+    state: dict[str, Any] | None = None
+    labels: dict[str, Any] | None = None
+
+
+class SessionReply(Struct):
+    """`step` is the next number expected."""
+
+    id: str
+    model: str
+    version: str
+    step: int
+    window: int | None = None
+
+
+class StepReply(Struct):
+    """`step` is the number just applied."""
+
+    step: int
+    outputs: dict[str, Any]
+    labels: dict[str, Any] | None = None
+
+
+class TensorReply(Struct):
+    name: str
+    dtype: str
+    shape: list[int | str]
+
+
+class ModelReply(Struct):
+    """`error` says why the model's newest file is not served. If no file ever was, `version` is null."""
+
+    name: str
+    version: str | None
+    inputs: list[TensorReply]
+    outputs: list[TensorReply]
+    state: list[TensorReply]
+    streams: bool
+    device: str | None
+    why_not_streaming: str | None = None
+    window: int | None = None
+    layers: list[dict[str, Any]] | None = None
+    old_versions: list[str] | None = None
+    warnings: list[str] | None = None
+    error: str | None = None
+
+
+class ProblemReply(Struct):
+    """RFC 9457 problem details. `code` is stable."""
+
+    type: str
+    title: str
+    status: int
+    detail: str
+    code: str
+    tensor: str | None = None
+    expected: int | None = None

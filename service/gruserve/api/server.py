@@ -1,0 +1,105 @@
+"""Runs the app on uvicorn, in this process or in several."""
+
+import gc
+import logging
+import signal
+import socket
+import sys
+from functools import partial
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI
+from uvicorn.supervisors import Multiprocess
+
+from gruserve.api.app import create_app, load_catalog
+from gruserve.api.direct_http import DirectHttp
+from gruserve.api.direct_socket import DirectSocket
+from gruserve.api.logs import configure_logs
+from gruserve.errors import Refusal
+from gruserve.settings import Settings
+
+# Longer than a load balancer's usual minute, so that it is never this side that closes a connection about to be used.
+KEEP_ALIVE_S = 75
+WORKER_SILENCE_S = 60
+YOUNG_OBJECTS = 20_000
+
+log = logging.getLogger("gruserve.api")
+
+
+def serve(settings: Settings) -> None:
+    configure_logs(settings)
+    # Until uvicorn takes over, and when it raises the signal again after a clean stop.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
+    with _bind(settings.host, settings.port) as listener:
+        if settings.workers == 1:
+            config = uvicorn_config(settings, _start(settings))
+            _announce(listener, settings)
+            uvicorn.Server(config).run([listener])
+        else:
+            # Converts once for all workers, and refuses here what each of them would refuse.
+            load_catalog(settings).close()
+            _announce(listener, settings)
+            Multiprocess(
+                uvicorn_config(settings, partial(_start_worker, settings), factory=True), sockets=[listener]
+            ).run()
+
+
+def _start(settings: Settings) -> FastAPI:
+    app = create_app(settings)
+    # A full collection over everything imported would stall steps for tens of milliseconds.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(YOUNG_OBJECTS)
+    return app
+
+
+def _start_worker(settings: Settings) -> FastAPI:
+    configure_logs(settings)
+    return _start(settings)
+
+
+def uvicorn_config(settings: Settings, app: Any, *, factory: bool = False) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
+        factory=factory,
+        workers=settings.workers,
+        http=DirectHttp,
+        ws=DirectSocket,
+        ws_max_size=settings.max_body_bytes,
+        ws_per_message_deflate=False,
+        ws_ping_timeout=None,
+        lifespan="on",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=KEEP_ALIVE_S,
+        timeout_graceful_shutdown=settings.shutdown_timeout,
+        timeout_worker_healthcheck=WORKER_SILENCE_S,
+    )
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Before the models load, so that a port in use is refused at once. Listening starts after."""
+    listener = None
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda option: option[0] != socket.AF_INET)
+        listener = socket.socket(family, kind, protocol)
+        if sys.platform != "win32":
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        if listener is not None:
+            listener.close()
+        raise Refusal(f"can't listen on {host}:{port} ({error}); choose another --host or --port") from None
+    return listener
+
+
+def _announce(listener: socket.socket, settings: Settings) -> None:
+    host, port = listener.getsockname()[:2]
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    log.info("serving on %s", url, extra={"url": url})
+    if not settings.api_keys and not host.startswith(("127.", "::1")):
+        log.warning("whoever can reach %s may use it; set GRUSERVE_API_KEYS to require a key", url)

@@ -1,0 +1,15 @@
+"""How much one request may ask for."""
+
+from dataclasses import dataclass
+
+MAX_NESTING = 32
+
+
+@dataclass(frozen=True)
+class Limits:
+    """frames: over all rows together. output_values: the numbers in one reply."""
+
+    rows: int = 16_384
+    frames: int = 1_000_000
+    output_values: int = 2**26
+    window: int = 10_000

@@ -1,0 +1,135 @@
+"""Batches the work of all callers. It never waits for a batch to fill: it takes what queued during the last run."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+from gruserve.engine import batches
+from gruserve.engine.batches import SLICE_S, Batch, Result
+from gruserve.engine.model import Model
+
+# Work below this stays on the event loop, where it costs less than a hand-over to a thread.
+QUICK_S = 0.002
+
+
+@dataclass(slots=True)
+class Job:
+    model: Model
+    batch: Batch
+    future: asyncio.Future[Result]
+
+
+class Lane:
+    """Queues of jobs that may share a run, served in turn, and one thread for the runs that aren't quick."""
+
+    def __init__(self, name: str, observe_rows: Callable[[int], None]) -> None:
+        self._queues: dict[Hashable, deque[Job]] = {}
+        self._thread = ThreadPoolExecutor(1, f"gruserve-{name}")
+        self._observe_rows = observe_rows
+        self._thread_busy = False
+        self._turn_due = False
+
+    def add(self, job: Job) -> None:
+        signature = job.model.signature
+        key: Hashable = job.future
+        if signature.batches:
+            feeds = job.batch.feeds
+            key = (job.model, *[_row_shape(feeds[t.name].shape, t.shape.index("batch")) for t in signature.inputs])
+        if (queue := self._queues.get(key)) is None:
+            queue = self._queues[key] = deque()
+        queue.append(job)
+        self._ask_for_turn()
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _ask_for_turn(self) -> None:
+        if self._queues and not self._turn_due and not self._thread_busy:
+            self._turn_due = True
+            asyncio.get_running_loop().call_soon(self._turn)
+
+    def _turn(self) -> None:
+        self._turn_due = False
+        spent_s = 0.0
+        while self._queues and not self._thread_busy and spent_s < QUICK_S:
+            jobs, rows, seconds = self._choose()
+            self._observe_rows(rows)
+            run = partial(batches.run_together, jobs[0].model, [job.batch for job in jobs])
+            if seconds <= QUICK_S:
+                _record(jobs, run())
+                spent_s += seconds
+            else:
+                self._thread_busy = True
+                running = asyncio.get_running_loop().run_in_executor(self._thread, run)
+                running.add_done_callback(partial(self._thread_done, jobs))
+        self._ask_for_turn()
+
+    def _choose(self) -> tuple[list[Job], int, float]:
+        key = next(iter(self._queues))
+        queue = self._queues.pop(key)
+        jobs = [queue.popleft()]
+        model, rows, frames = jobs[0].model, jobs[0].batch.rows, jobs[0].batch.frames
+        while queue and model.seconds(rows + queue[0].batch.rows, frames) <= SLICE_S:
+            rows += queue[0].batch.rows
+            jobs.append(queue.popleft())
+        if queue:
+            self._queues[key] = queue
+        return jobs, rows, model.seconds(rows, frames)
+
+    def _thread_done(self, jobs: list[Job], running: asyncio.Future[list[Result | Exception]]) -> None:
+        self._thread_busy = False
+        if not running.cancelled():
+            _record(jobs, running.result())
+            self._turn()
+
+
+class Scheduler:
+    """Steps, predictions and long work each have a thread of their own, so that none waits behind another kind."""
+
+    def __init__(self, observe_rows: Callable[[int], None] = lambda rows: None) -> None:
+        self._observe_rows = observe_rows
+        self._steps = Lane("steps", observe_rows)
+        self._predictions = Lane("predictions", observe_rows)
+        self._long_thread = ThreadPoolExecutor(1, "gruserve-long")
+
+    def run_now(self, model: Model, batch: Batch) -> Result:
+        """For a quick batch that the caller has gathered itself."""
+        self._observe_rows(batch.rows)
+        return batches.run(model, batch)
+
+    def submit(self, model: Model, batch: Batch, *, steps: bool = False) -> asyncio.Future[Result]:
+        if model.seconds(batch.rows, batch.frames) > SLICE_S:
+            return asyncio.create_task(self._run_long(model, batch))
+        job = Job(model, batch, asyncio.get_running_loop().create_future())
+        (self._steps if steps else self._predictions).add(job)
+        return job.future
+
+    def close(self) -> None:
+        self._steps.close()
+        self._predictions.close()
+        self._long_thread.shutdown(wait=False, cancel_futures=True)
+
+    async def _run_long(self, model: Model, batch: Batch) -> Result:
+        self._observe_rows(batch.rows)
+        loop = asyncio.get_running_loop()
+        slices = batches.run_in_slices(model, batch)
+        while (result := await loop.run_in_executor(self._long_thread, batches.next_slice, slices)) is None:
+            pass
+        return result
+
+
+def _row_shape(shape: tuple[int, ...], batch_axis: int) -> tuple[int, ...]:
+    return shape[:batch_axis] + shape[batch_axis + 1 :]
+
+
+def _record(jobs: list[Job], outcomes: list[Result | Exception]) -> None:
+    for job, outcome in zip(jobs, outcomes, strict=True):
+        if job.future.cancelled():
+            continue
+        if isinstance(outcome, Exception):
+            job.future.set_exception(outcome)
+        else:
+            job.future.set_result(outcome)

@@ -1,0 +1,193 @@
+"""What a model's sessions take at creation and in each step, and what they keep in between."""
+
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from gruserve.bundle import Array, Tensor
+from gruserve.engine.codec import Codec, frames_axis
+from gruserve.engine.tensors import STRUCT_CODES, TensorReader, without_batch
+from gruserve.errors import BadInput, NotStreamable, TooLarge
+from gruserve.sessions.packing import MAX_KEPT_PACKINGS, Packing, Packings
+
+
+class Layout:
+    """For a stream, which carries the model's own state.
+
+    raw_sizes: the sizes of binary message that have been seen to be right, and that need no change before they run.
+    plain_frame: packs one frame, if a step is a single list of frames of floats that need no change.
+    """
+
+    window = 0
+
+    def __init__(self, codec: Codec) -> None:
+        self.codec = codec
+        signature = codec.signature
+        stepped = self._stepped()
+        names = [tensor.name for tensor in stepped]
+        self.inputs = Packings(stepped)
+        self.given = Packings([tensor for tensor in signature.inputs if tensor.name not in names])
+        self.outputs = Packings(signature.outputs)
+        self.state = Packings(signature.state).of(())
+        self.zero_state = bytes(self.state.size)
+        self.raw_sizes: dict[int, Packing] = {}
+        self.scales = any(name in codec.scaled for name in names)
+        self.batches = signature.batches
+        self.plain_frame = _plain_frame(stepped[0]) if len(stepped) == 1 and not self.scales else None
+        self._batch_readers = [TensorReader("input", tensor, batched=True) for tensor in stepped]
+        self._readers = {t.name: codec.reader("input", t, batched=False) for t in [*stepped, *self.given.tensors]}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return layout_of, (self.codec, self.window)
+
+    def read_given(self, inputs: Any) -> bytes:
+        hint = "; inputs with a time axis come with each step, and the others at creation"
+        values = self.codec.by_name("input", self.given.tensors, inputs, hint)
+        packing, data = self.given.pack(self._read(values))
+        return packing.tag + data
+
+    def read_step(self, inputs: Any) -> tuple[Packing, bytes]:
+        hint = "; inputs without a time axis come once, at creation" if self.given.tensors else ""
+        values = self.codec.by_name("input", self.inputs.tensors, inputs, hint)
+        packing, data = self.inputs.pack(self._read(values))
+        self._check_lengths(packing)
+        return packing, data
+
+    def read_raw(self, data: bytes) -> tuple[Packing, bytes]:
+        """A binary message. Unless they need scaling, its values are left for `check_batch`."""
+        names = [tensor.name for tensor in self.inputs.tensors]
+        if self.inputs.free_axes != len(names):
+            raise BadInput(f"the size of a binary message can't tell the shapes of {names}; send this step as JSON")
+        frame_size = self.inputs.of((1,) * len(names)).size
+        frames, rest = divmod(len(data), frame_size)
+        if rest or not frames:
+            problem = f"must hold one or more whole frames of {frame_size} bytes, but has {len(data)} bytes"
+            raise BadInput(f"a binary message for input {', '.join(map(repr, names))} {problem}")
+        packing = self.inputs.of((frames,) * len(names))
+        self._check_lengths(packing)
+        if self.scales or self.window:
+            return self.read_step(packing.unpack(data))
+        if len(self.raw_sizes) < MAX_KEPT_PACKINGS:
+            self.raw_sizes[len(data)] = packing
+        return packing, data
+
+    def check_batch(self, feeds: Mapping[str, Array]) -> None:
+        for reader in self._batch_readers:
+            reader.check_values(feeds[reader.tensor.name])
+
+    def check_step(self, packing: Packing, data: bytes) -> None:
+        for reader, array in zip(self._batch_readers, packing.unpack(data).values(), strict=True):
+            reader.check_values(array)
+
+    def read_state(self, values: Any) -> bytes:
+        return b"".join(array.tobytes() for array in self.codec.read_state(values, batched=False).values())
+
+    def show_state(self, state: bytes) -> dict[str, Array]:
+        return self.state.unpack(state)
+
+    def _read(self, values: Mapping[str, Any]) -> dict[str, Array]:
+        return {name: self.codec.read_unbatched(self._readers[name], value) for name, value in values.items()}
+
+    def _stepped(self) -> list[Tensor]:
+        self.codec.require_streaming('send whole sequences to /predict, or open a session with "window": N')
+        stepped = [tensor for tensor in self.codec.signature.inputs if tensor.time_axis is not None]
+        if not stepped:
+            raise NotStreamable("no input of the model has a time axis; use /predict")
+        return stepped
+
+    def _check_lengths(self, packing: Packing) -> None:
+        self.codec.check_size(1, packing.most_frames)
+        if len(packing.tensors) > 1:
+            self.codec.check_clocks(self._lengths(packing))
+
+    def _lengths(self, packing: Packing) -> dict[Tensor, int]:
+        found = zip(packing.tensors, packing.shapes, self.inputs.frames_axes, strict=True)
+        return {tensor: shape[axis or 0] for tensor, shape, axis in found}
+
+
+class WindowLayout(Layout):
+    """For a session that runs its last frames from a zero state. Its state is those frames, packed like a step."""
+
+    def __init__(self, codec: Codec, window: int) -> None:
+        self.window = window
+        super().__init__(codec)
+        self.zero_state = b""
+        self.model_state = bytes(self.state.size)
+        inputs = codec.signature.inputs
+        fixed = any(tensor.time_axis is None and tensor.frame_axis is not None for tensor in inputs)
+        self.min_frames = window if fixed else max(tensor.min_frames for tensor in inputs)
+        if self.inputs.free_axes != len(self.inputs.tensors):
+            raise NotStreamable("the model's frames may differ in size, so they can't fill a window; use /predict")
+        if window < self.min_frames:
+            raise BadInput(f"window is {window}, but the model needs at least {self.min_frames} frames")
+        if window > max(codec.limits.window, codec.manifest.surroundings.window or 0):
+            raise TooLarge(f"window is {window}, more than the limit of {codec.limits.window} frames")
+        codec.check_size(1, window)
+        self._frame_size = self._packing(1).size
+        self._appends = self.inputs.frames_axes == [0]
+
+    def slide(self, state: bytes, packing: Packing, data: bytes) -> tuple[Packing, bytes]:
+        """The window after a step."""
+        if self._appends:
+            held = (state + data)[-self.window * self._frame_size :]
+            return self._packing(len(held) // self._frame_size), held
+        old, new = self.show_state(state), packing.unpack(data)
+        arrays = {}
+        for name, axis in zip(old, self.inputs.frames_axes, strict=True):
+            joined = np.concatenate([old[name], new[name]], axis)
+            arrays[name] = joined[(*[slice(None)] * (axis or 0), slice(-self.window, None))]
+        return self.inputs.pack(arrays)
+
+    def read_state(self, values: Any) -> bytes:
+        values = self.codec.by_name("state", self.inputs.tensors, values)
+        empty = self.show_state(b"")
+        if all(isinstance(values[name], list) and values[name] == array.tolist() for name, array in empty.items()):
+            return b""
+        arrays = {t.name: TensorReader("state", t, batched=False).read(values[t.name]) for t in self.inputs.tensors}
+        packing, data = self.inputs.pack(arrays)
+        self._check_lengths(packing)
+        if packing.frames > self.window:
+            raise BadInput(f"the state holds {packing.frames} frames, more than the window of {self.window}")
+        return data
+
+    def show_state(self, state: bytes) -> dict[str, Array]:
+        return self._packing(len(state) // self._frame_size).unpack(state)
+
+    def _packing(self, frames: int) -> Packing:
+        return self.inputs.of((frames,) * self.inputs.free_axes)
+
+    def _stepped(self) -> list[Tensor]:
+        stepped = []
+        for tensor in self.codec.signature.inputs:
+            if (axis := frames_axis(tensor)) is None:
+                continue
+            if tensor.shape[axis] not in ("time", self.window):
+                problem = (
+                    f"window is {self.window}, but input {tensor.name!r} takes exactly {tensor.shape[axis]} frames"
+                )
+                raise BadInput(problem, tensor=tensor.name)
+            shape = (*tensor.shape[:axis], "time", *tensor.shape[axis + 1 :])
+            stepped.append(msgspec.structs.replace(tensor, shape=shape))
+        if not stepped:
+            raise NotStreamable("no input of the model has an axis of frames to fill a window; use /predict")
+        return stepped
+
+    def _check_lengths(self, packing: Packing) -> None:
+        self.codec.check_size(1, packing.most_frames)
+        if len(packing.tensors) > 1 and len(set((lengths := self._lengths(packing)).values())) > 1:
+            found = {tensor.name: length for tensor, length in lengths.items()}
+            raise BadInput(f"the inputs of a window session must be equally long, but their frames are {found}")
+
+
+def _plain_frame(tensor: Tensor) -> struct.Struct | None:
+    match without_batch(tensor):
+        case ("time", int(width)) if tensor.dtype.startswith("float") and tensor.vocabulary is None:
+            return struct.Struct(f"<{width}{STRUCT_CODES[tensor.dtype]}")
+    return None
+
+
+def layout_of(codec: Codec, window: int) -> Layout:
+    return WindowLayout(codec, window) if window else Layout(codec)
