@@ -66,6 +66,7 @@ _MAGIC = [
         (rb"\x93NUMPY", Kind.NUMPY),
         (rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|II\*\x00|MM\x00\*|BM....\x00{4}", Kind.IMAGE),
         (rb"RIFF|fLaC|OggS|ID3[\x02-\x04]|....ftyp", Kind.AUDIO),
+        (rb"\([dl]p\d+\n|c[a-z_][\w.]*\n\w+\n[p(]|\}q\x00", Kind.PICKLE),
         (rb"%PDF-", Kind.PDF),
         (rb"\x7fELF|MZ\x90\x00|\xcf\xfa\xed\xfe", Kind.PROGRAM),
         (rb"\x1f\x8b\x08|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!\x1a|.{257}ustar", Kind.COMPRESSED),
@@ -140,7 +141,7 @@ def _kind_of_text(path: Path, head: bytes) -> Kind:
         return Kind.HTML
     if re.match(r"node\s*:?\s*\{\s*name\s*:", text):
         return Kind.FROZEN_GRAPH
-    if not text.startswith(("{", "[")):
+    if not text.startswith(("{", "[", '"{')):
         return Kind.TEXT
     if '"weight_map"' in text and ".weights.h5" in text:
         return Kind.KERAS_SHARDS

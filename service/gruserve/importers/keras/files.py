@@ -46,7 +46,7 @@ def import_keras_file(request: Request, kind: Kind) -> Imported:
 def _read(source: Path, kind: Kind) -> Stored:
     stored_bytes = sum(file.stat().st_size for file in files_of(source))
     if kind is Kind.HDF5:
-        with open_hdf5(source, Allowance(stored_bytes)) as file:
+        with source.open("rb") as stream, open_hdf5(stream, Allowance(stored_bytes)) as file:
             return _read_hdf5(file)
     if kind is Kind.KERAS_SHARDS:
         tree = _read_shards(_folder_opener(source.parent), source.name, Allowance(stored_bytes))

@@ -1,8 +1,9 @@
 """Reads HDF5 without leaving the file, loading a plug-in, or unpacking more than the file can plausibly hold."""
 
+import re
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import IO, Any
 
 import h5py
@@ -16,6 +17,9 @@ MAX_DEPTH = 64
 MAX_UNPACKED_BYTES = 8 * 2**30
 MAX_EXPANSION = 100
 FREE_BYTES = 64 * 2**20
+_HEAP = b"GCOL\x01\x00\x00\x00"
+_HEAP_ITEM = struct.Struct("<H6xQ")
+_BLOCK_BYTES = 2**22
 _BUILT_IN_FILTERS = {h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32, h5py.h5z.FILTER_LZF}
 
 
@@ -86,15 +90,40 @@ class Hdf5:
 
 
 @contextmanager
-def open_hdf5(source: Path | IO[bytes], allowance: Allowance) -> Iterator[Hdf5]:
-    # A lock would fail on some network file systems, and would block a training run that is about to save.
-    with h5py.File(source, "r", **({"locking": False} if isinstance(source, Path) else {})) as file:
+def open_hdf5(stream: IO[bytes], allowance: Allowance) -> Iterator[Hdf5]:
+    """From a stream, the library takes no lock, and has no path beside which to look for other files."""
+    _check_heaps(stream)
+    with h5py.File(stream, "r") as file:
         yield Hdf5(file, allowance)
 
 
 def widen_bfloat16(raw: Array) -> Array:
     widened: Array = np.asarray(raw.view("<u2").astype(np.uint32) << 16).view(np.float32)
     return widened
+
+
+def _check_heaps(stream: IO[bytes]) -> None:
+    """The HDF5 library loops for ever over a heap of strings with a hole of zeros, as a broken copy leaves."""
+    for start in range(0, stream.seek(0, 2), _BLOCK_BYTES):
+        stream.seek(start)
+        block = stream.read(_BLOCK_BYTES + len(_HEAP) - 1)
+        for found in re.finditer(_HEAP, block):
+            _check_heap(stream, start + found.start())
+
+
+def _check_heap(stream: IO[bytes], start: int) -> None:
+    def read_item(position: int) -> tuple[int, int]:
+        stream.seek(position)
+        return _HEAP_ITEM.unpack(stream.read(_HEAP_ITEM.size))
+
+    end, position = start + read_item(start)[1], start + _HEAP_ITEM.size
+    while position + _HEAP_ITEM.size <= end:
+        number, size = read_item(position)
+        # Item 0 is the free space, whose size includes its header.
+        step = _HEAP_ITEM.size + -(-size // 8) * 8 if number else size
+        if step < _HEAP_ITEM.size or position + step > end:
+            raise Damaged(f"is damaged: its heap of strings breaks off at byte {position:,}")
+        position += step
 
 
 def _hard_links(file: h5py.File) -> list[str]:

@@ -18,11 +18,12 @@ def import_tf_checkpoint(request: Request) -> Imported:
     return assemble(request, "TensorFlow checkpoint", weights, None, era)
 
 
-def read_variables(prefix: Path) -> tuple[Weights, Era | None]:
+def read_variables(prefix: Path, saved_model: Path | None = None) -> tuple[Weights, Era | None]:
     from gruserve.importers.tensorflow.named_variables import NamedVariables
     from gruserve.importers.tensorflow.variables import GRAPH_KEY, Variables, open_reader
+    from gruserve.importers.tensorflow.word_tables import WordTables
 
     if not open_reader(prefix).has_tensor(GRAPH_KEY):
         return NamedVariables(prefix), None
-    variables = Variables(prefix)
+    variables = Variables(prefix, WordTables(saved_model) if saved_model else None)
     return variables, KERAS_3 if variables.by_keras_3 else SOME_TF_KERAS

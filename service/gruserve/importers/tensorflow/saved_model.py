@@ -30,7 +30,7 @@ def import_saved_model(request: Request) -> Imported:
     if request.architecture is None and (entry is None or lacking or is_cut):
         return _import_graph(request, lacking)
     with reading(folder):
-        weights, stamp = read_variables(folder / "variables" / "variables")
+        weights, stamp = read_variables(folder / "variables" / "variables", folder)
         if metadata is not None and metadata.get("keras_version"):
             stamp = parse_stamp(metadata["keras_version"])
     return assemble(request, "SavedModel", weights, entry, stamp)

@@ -18,6 +18,7 @@ from gruserve.importers.keras.draft import by_layer
 from gruserve.importers.keras.hdf5 import Allowance
 from gruserve.importers.keras.stock import RECURRENT, every_layer, may_have_weights, weight_names
 from gruserve.importers.keras.tree_weights import natural_order
+from gruserve.importers.tensorflow.word_tables import WordTables
 
 GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 # Edges to what only training uses, and the lists through which Keras reaches every weight a second time.
@@ -36,7 +37,8 @@ class _Object:
 class Variables:
     need_tensorflow: ClassVar[bool] = True
 
-    def __init__(self, prefix: Path) -> None:
+    def __init__(self, prefix: Path, tables: WordTables | None) -> None:
+        self._tables = tables
         self._reader = open_reader(prefix)
         self._allowance = Allowance(sum(file.stat().st_size for file in files_of(prefix)))
         self._shapes = self._reader.get_variable_to_shape_map()
@@ -120,15 +122,22 @@ class Variables:
         layer.weight_paths, layer.weights = list(found), [self.value(variable) for variable in found.values()]
 
     def words(self, node: int) -> list[str] | None:
-        """The vocabulary of a TextVectorization that learnt it."""
+        """The vocabulary of a TextVectorization."""
         lookup = self.child(node, "_lookup_layer", "_index_lookup_layer")
         table = None if lookup is None else self.child(lookup, "lookup_table", "_table")
-        key = None if table is None else self._objects[table].keys.get("table")
-        if key is None:
+        ids = None if table is None else self._ids_in(table)
+        if not ids:
             return None
-        ids = self._reader.get_tensor(f"{key}-values").tolist()
-        by_id = dict(zip(ids, (word.decode() for word in self._reader.get_tensor(f"{key}-keys")), strict=True))
-        return [by_id.get(index, "[UNK]" if index else "") for index in range(len(by_id) + min(ids, default=0))]
+        by_id = {index: word for word, index in ids.items()}
+        return [by_id.get(index, "[UNK]" if index else "") for index in range(len(by_id) + min(min(by_id), 2))]
+
+    def _ids_in(self, table: int) -> dict[str, int] | None:
+        """Before TensorFlow 2.6 a table was saved with the variables."""
+        key = self._objects[table].keys.get("table")
+        if key is None:
+            return None if self._tables is None else self._tables.ids_in(table)
+        words = [word.decode() for word in self._reader.get_tensor(f"{key}-keys")]
+        return dict(zip(words, self._reader.get_tensor(f"{key}-values").tolist(), strict=True))
 
     def _models(self) -> dict[str, int]:
         found, level = {}, {"": 0}
