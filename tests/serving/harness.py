@@ -153,8 +153,8 @@ def running(config, started=lambda loop: None):
 
 
 @contextmanager
-def serving(*paths, clock=None, **options):
-    clock = clock or Clock()
+def serving(*paths, **options):
+    clock = Clock()
     with tempfile.TemporaryDirectory() as bundle_dir:
         settings = Settings(**{"paths": paths, "device": "cpu", "bundle_dir": bundle_dir} | options)
         server = Server(0, Service(settings, load_catalog(settings), clock), clock)

@@ -226,9 +226,11 @@ def test_any_history_of_operations_agrees_with_a_plain_model(server):
         def create_from(self, saved):
             return PlainSession(server.session(window=self.window or None, **saved[0]), self.window, saved[1])
 
-        @rule(plain=consumes(sessions))
-        def delete(self, plain):
+        @rule(target=sessions, plain=consumes(sessions))
+        def delete_and_use_the_id_again(self, plain):
             server.ok("DELETE", plain.path)
             assert server.call("GET", plain.path).status == 404
+            path = server.session(id=plain.path.rpartition("/")[2], window=self.window or None)
+            return PlainSession(path, self.window)
 
     run_state_machine_as_test(Machine, settings=settings(max_examples=15, stateful_step_count=25))

@@ -1,11 +1,10 @@
 """Errors as RFC 9457 problem details. This is the one place that maps them to statuses."""
 
+import json
 import logging
 import traceback
 from http import HTTPStatus
 from typing import Any, NamedTuple
-
-import orjson
 
 from gruserve.errors import GruserveError
 
@@ -46,9 +45,9 @@ def status_of(error: Exception) -> int:
 
 
 def problem(status: int, code: str, detail: str, **details: Any) -> Problem:
-    detail = detail.encode(errors="backslashreplace").decode()
     document = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status, "detail": detail}
-    return Problem(status, orjson.dumps(document | {"code": code} | details))
+    # Unlike orjson, this can quote any string that a caller sent, even half of a surrogate pair.
+    return Problem(status, json.dumps(document | {"code": code} | details, default=str).encode())
 
 
 def problem_of(error: Exception) -> Problem:

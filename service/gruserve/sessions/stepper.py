@@ -1,7 +1,6 @@
 """Applies steps: each session's one at a time and in order, and those of different sessions in batches."""
 
 import asyncio
-import logging
 from collections import deque
 from collections.abc import AsyncIterator, Coroutine, Hashable, Sequence
 from contextlib import asynccontextmanager
@@ -18,8 +17,6 @@ from gruserve.sessions.store import Store
 from gruserve.sessions.versions import Versions
 
 STEPS_PER_TURN = 256
-
-log = logging.getLogger("gruserve.sessions")
 
 
 class Stepper:
@@ -254,5 +251,7 @@ class Stepper:
                 del lines[step.key]
             try:
                 step.done(step)
-            except Exception:
-                log.exception("a step's reply could not be sent")
+            except Exception as error:
+                # Its reply could not be written. The caller must still hear something, and the others their replies.
+                step.error = error
+                asyncio.get_running_loop().call_soon(step.done, step)
