@@ -23,6 +23,10 @@ class Unsupported(Refusal):
     """A layer, or a way of calling it, that has no op of ours."""
 
 
+class NotOnnx(Refusal):
+    """A traced layer that ONNX can't express. Its model can still become a SavedModel."""
+
+
 class Unauthorized(GruserveError):
     code = "unauthorized"
 
