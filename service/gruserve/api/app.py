@@ -9,10 +9,12 @@ from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
-from gruserve.api import problems, routes, sockets
+from gruserve.api import page, problems, routes, sockets
 from gruserve.api.direct_http import STATE_KEY, DirectRoutes
 from gruserve.api.guard import Guard, GuardMiddleware
 from gruserve.api.openapi import add_docs
+from gruserve.api.protocols import oip, tfserving
+from gruserve.api.protocols.errors import foreign_response, is_foreign
 from gruserve.api.service import Service
 from gruserve.engine.catalog import Catalog
 from gruserve.engine.device import choose_device
@@ -73,6 +75,9 @@ def app_of(service: Service) -> FastAPI:
     app.state.service = service
     app.include_router(routes.router)
     app.include_router(sockets.router)
+    app.include_router(oip.router)
+    app.include_router(tfserving.router)
+    app.include_router(page.router)
     add_docs(app, service)
     app.add_middleware(GuardMiddleware, service=service, guard=guard)
     if settings.allowed_origins:
@@ -89,4 +94,6 @@ def app_of(service: Service) -> FastAPI:
 async def _routing_problem(request: Request, error: HTTPException) -> Response:
     detail = f"{request.method} {request.scope['path']!r:.200} is not served; /docs lists the routes"
     problem = problems.problem(error.status_code, ROUTING_CODES.get(error.status_code, "bad_input"), detail)
+    if is_foreign(request.scope):
+        return foreign_response(problem, error.headers)
     return Response(problem.body, problem.status, error.headers, problems.MEDIA_TYPE)

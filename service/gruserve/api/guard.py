@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gruserve.api.problems import MEDIA_TYPE, problem_of
+from gruserve.api.protocols.errors import foreign_response, is_foreign
 from gruserve.api.service import Service
 from gruserve.errors import ForbiddenOrigin, GruserveError, Unauthorized
 from gruserve.settings import Settings
@@ -107,7 +108,8 @@ class GuardMiddleware:
         except Exception as error:
             if status:
                 raise
-            await problem_response(error)(scope, receive, note_status)
+            response = foreign_response(problem_of(error)) if is_foreign(scope) else problem_response(error)
+            await response(scope, receive, note_status)
         finally:
             route = scope.get("route")
             name = "other" if route is outer_route else getattr(route, "path", "other")

@@ -44,10 +44,13 @@ async def step_reply(step: Step) -> list[bytes]:
 
 async def with_labels(reply: dict[str, Any], codec: Codec) -> list[bytes]:
     if codec.has_labels:
-        outputs: dict[str, Rows] = reply["outputs"]
-        large = _count(outputs) > VALUES_PER_PIECE
-        reply["labels"] = await asyncio.to_thread(codec.labels, outputs) if large else codec.labels(outputs)
+        reply["labels"] = await labels_of(reply["outputs"], codec)
     return await encode(reply)
+
+
+async def labels_of(outputs: dict[str, Rows], codec: Codec) -> dict[str, Any]:
+    large = _count(outputs) > VALUES_PER_PIECE
+    return await asyncio.to_thread(codec.labels, outputs) if large else codec.labels(outputs)
 
 
 def _plain(value: Any) -> Any:

@@ -83,6 +83,10 @@ class TensorReply(Struct):
     name: str
     dtype: str
     shape: list[int | str]
+    features: list[str] | None = None
+    labels: list[str] | None = None
+    scaler: dict[str, list[float]] | None = None
+    text: bool = False
 
 
 class ModelReply(Struct):

@@ -133,11 +133,7 @@ class Service:
         request = await document.apply(requests.read_head, CreateRequest)
         session_id = _new_id(request.id)
         model = await self.choose(request)
-        if request.window is None:
-            window = model.manifest.surroundings.window or 0
-        else:
-            window = 0 if request.window is False else requests.whole_number("window", request.window, 1)
-        pinned = self.versions.pin(model, window)
+        pinned = self.versions.pin(model, window_for(model, request.window))
         given, state = await document.apply(requests.read_creation, pinned.layout)
         document.release()
         return _describe(session_id, await self.sessions.create(owner + session_id, pinned, given, state))
@@ -210,6 +206,13 @@ class Service:
                 log.exception("the sweep failed")
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), SWEEP_S)
+
+
+def window_for(model: Model, wanted: float | None) -> int:
+    """0 for a session that carries the model's state."""
+    if wanted is None:
+        return model.manifest.surroundings.window or 0
+    return 0 if wanted is False else requests.whole_number("window", wanted, 1)
 
 
 def _new_id(wanted: str | None) -> str:

@@ -118,11 +118,14 @@ class Stream:
         return State(reply["version"], decode(reply["state"], self._listing["state"], batched=False))
 
     def fork(self, id: str | None) -> Operation["Stream"]:
-        try:
-            return (yield from self._server.open_new(f"{self._path}/fork", id, self._websocket, {}))
-        except StepConflict as conflict:
-            yield from self._catch_up(conflict)
-            return (yield from self._server.open_new(f"{self._path}/fork", id, self._websocket, {}))
+        fork = yield from self._server.open_new(f"{self._path}/fork", id, self._websocket, {})
+        if fork.next_step == self.next_step:
+            return fork
+        # The server had gone back to an older state, and forked that.
+        yield from fork.delete()
+        problem = f"session {self.id!r} is at step {fork.next_step} on the server, but at {self.next_step} here"
+        yield from self._catch_up(StepConflict(problem, step=fork.next_step))
+        return (yield from self.fork(id))
 
     def delete(self) -> Operation[None]:
         try:

@@ -43,10 +43,11 @@ class Wrapper:
     def describe(self, tensor: Tensor) -> dict[str, Any]:
         entry: dict[str, Any] = {"name": tensor.name, "dtype": tensor.dtype, "shape": list(tensor.shape)}
         given, gives = self.inputs.get(tensor.name), self.outputs.get(tensor.name)
-        if (around := given or gives) and around.features:
+        around = given or gives
+        if around and around.features:
             entry["features"] = list(around.features)
-        if tensor.name in self._scalings:
-            entry["scaled"] = True
+        if around and around.scaler:
+            entry["scaler"] = {"center": list(around.scaler.center), "spread": list(around.scaler.spread)}
         if gives and gives.labels:
             entry["labels"] = list(gives.labels)
         if tensor.name in self.texts:

@@ -1,0 +1,1 @@
+"""Other servers' protocols, on top of the same service, keys and limits."""
