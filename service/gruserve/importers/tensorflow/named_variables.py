@@ -25,7 +25,7 @@ class NamedVariables:
         shapes = self._reader.get_variable_to_shape_map()
         keys = [key for key in shapes if key.rpartition("/")[2] in _USUAL_ORDER and not _OPTIMIZER.match(key)]
         keys.sort(key=lambda key: (key.rpartition("/")[0], _USUAL_ORDER.index(key.rpartition("/")[2])))
-        self._shapes = {key: tuple(shapes[key]) for key in keys}
+        self._shapes = {str(key): tuple(shapes[key]) for key in keys}
 
     def place(self, network: Network, era: Era) -> None:
         left = set(self._shapes)

@@ -1,8 +1,6 @@
 """A whole model as a SavedModel with explicit state, for what ONNX can't express, such as complex numbers."""
 
-import json
 from dataclasses import dataclass, field
-from hashlib import sha256
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,8 +14,8 @@ from gruserve.graph.saved import Network, Ref, SavedInput, SavedLayer
 from gruserve.importers.keras.stock import every_layer
 from gruserve.importers.keras.values import leaves
 from gruserve.importers.tensorflow.cells import Recurrence
+from gruserve.importers.tensorflow.fingerprint import fingerprint
 from gruserve.importers.tensorflow.reference import zeros_for
-from gruserve.importers.tensorflow.tracing import describe_layer
 from gruserve.importers.tensorflow.workshop import Workshop, is_recurrent, split_recurrent_inputs
 from gruserve.importers.user_code import blamed_on
 
@@ -114,10 +112,9 @@ def saved_model_program(network: Network, workshop: Workshop) -> Program:
         Layer(layer.name, layer.class_name, is_recurrent(layer), why_not_cudnn if is_recurrent(layer) else None)
         for layer in network.layers
     ]
-    digest = sha256(workshop.code_digest().encode())
-    digest.update(json.dumps(describe_layer(SavedLayer("Model", "", {}, network=network))).encode())
+    digest = fingerprint(workshop.code_digest(), network)
     weight_count = sum(weight.size for layer in layers for weight in layer.weights)
-    return Program(signature, tuple(listed), digest.hexdigest(), weight_count, write, runtime="savedmodel")
+    return Program(signature, tuple(listed), digest, weight_count, write, runtime="savedmodel")
 
 
 def _serving_function(network: Network, workshop: Workshop, signature: Signature) -> Any:

@@ -140,7 +140,8 @@ class Variables:
         return dict(zip(words, self._reader.get_tensor(f"{key}-values").tolist(), strict=True))
 
     def _models(self) -> dict[str, int]:
-        found, level = {}, {"": 0}
+        found: dict[str, int] = {}
+        level = {"": 0}
         for _ in range(3):
             found |= {name: node for name, node in level.items() if self.layers_of(node)}
             level = {

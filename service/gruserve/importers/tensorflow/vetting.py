@@ -103,7 +103,7 @@ class _Vetting:
         if name in _PLAIN_VALUES:
             return {key: self.value(item) for key, item in entry.items() if key in ("class_name", "config", "items")}
         if name in _POLICIES:
-            return str(config["name"])
+            return str(entry["config"]["name"])
         if name == "function":
             is_stock = str(entry.get("module")).partition(".")[0] in ("keras", "tf_keras", "tensorflow")
             return self._function(config, is_stock or entry.get("module") == "builtins")

@@ -33,6 +33,7 @@ class Workshop:
         packages = (keras_of(thing) for thing in self.objects.values() if hasattr(thing, "call"))
         self.keras = next(filter(None, packages), None) or import_module("keras" if era.major == 3 else "tf_keras")
         self.filled: set[SavedLayer] = set()
+        self.traced: dict[tuple[SavedLayer, str, Any], Any] = {}
 
     @property
     def keeps_the_rules(self) -> bool:
@@ -113,8 +114,11 @@ class Workshop:
         config = vetted_config(layer, self.keras, self.objects)
         if layer.custom:
             return self._users_class(layer).from_config(config)
+        self._check_same_meaning(layer)
         config = {key: value for key, value in config.items() if key not in _INPUT_KEYS}
         config |= {"stateful": False} if "stateful" in config else {}
+        if layer.class_name in ("GRU", "GRUCell"):
+            config.setdefault("reset_after", False)
         inner = [self.make(part) for part in layer.inner]
         stock_class = self._stock_class(layer)
         if layer.class_name == "Bidirectional":
@@ -129,6 +133,15 @@ class Workshop:
         return stock_class.from_config(
             {key: item for key, item in config.items() if item is not None or key in accepted}
         )
+
+    def _check_same_meaning(self, layer: SavedLayer) -> None:
+        if "hard_sigmoid" in leaves(layer.config) and is_keras_3(self.keras) != (self.era.major == 3):
+            problem = "uses hard_sigmoid, which differs between its Keras and the one that your code is written for"
+        elif "Conv" in layer.class_name and self.era.backend == "theano":
+            problem = "was trained on Theano, whose convolutions differ from TensorFlow's"
+        else:
+            return
+        raise Refusal(f"layer {layer.name!r} ({layer.class_name}) {problem}, so it can't be traced; save it again")
 
     def _model(self, network: Network) -> Any:
         """Only a wrapper needs a nested model as an object."""
