@@ -66,7 +66,8 @@ def write_tokens(folder, vocabulary, **fields):
     graph = """(int32[B, T] ids, double[B, 2] gain, double[B, 2] total)
         => (double[T, B, 2] sums, double[B, 2] last, double[B, 2] total_next) { AXES LOOK_UP
         turned = Transpose(ids) found = Gather(table, turned) gained = Mul(found, gain) run = CumSum(gained, zero)
-        sums = Add(run, total) end = Constant<value_int = -1>() last = Gather(sums, end) total_next = Identity(last) }"""
+        sums = Add(run, total) end = Constant<value_int = -1>() last = Gather(sums, end)
+        total_next = Identity(last) }"""
     write(folder, signature, graph, tokens, np.array([[1, 4, 0]], "int32"), np.array([[2.0, 3.0]]), **fields)
 
 
