@@ -22,6 +22,7 @@ class Program:
     write: Callable[[Path], None]
     runtime: Literal["onnx", "savedmodel"] = "onnx"
     draw: Callable[[int, int], list[Array]] | None = None
+    lookup_weight_count: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,226 @@
+"""From a saved Keras model to the canonical graph, by handing each call to the reader of its layer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gruserve.errors import Refusal, Unsupported
+from gruserve.graph.calls import FUNCTION_READERS, LAYER_READERS, Call, Config, Signal, WrongWeights, signals_in
+from gruserve.graph.canonical import CanonicalModel
+from gruserve.graph.core import Graph, Value, nodes_behind
+from gruserve.graph.functions import function_name
+from gruserve.graph.saved import Network, Ref, SavedInput, SavedKeras, SavedLayer
+from gruserve.graph.shapes import BATCH, Discovery, Length, TensorType
+from gruserve.importers.keras.axes import InputAxes
+from gruserve.importers.keras.graph_ops import as_function_call
+from gruserve.importers.request import Request
+from gruserve.ops import register_readers
+from gruserve.ops.elementwise import cast, computed_dtype
+from gruserve.surroundings.spec import TextVectorizer
+from gruserve.surroundings.text import text_vectorizer
+
+MAX_CALLS = 20_000
+_HALF_PRECISION = ("float16", "bfloat16", "mixed_float16", "mixed_bfloat16")
+# What a config with values of the wrong type or size makes a reader raise.
+_MALFORMED = (TypeError, ValueError, IndexError, KeyError, AttributeError, ArithmeticError)
+
+
+class _StartOver(BaseException):
+    """The input axes are not as assumed. No layer's handler may stop this."""
+
+
+def build_model(saved: SavedKeras, request: Request) -> CanonicalModel:
+    register_readers()
+    axes = InputAxes([_shape_of(given, saved.network) for given in saved.network.inputs])
+
+    def read() -> CanonicalModel:
+        while True:
+            try:
+                return _Reading(saved, request, axes).model()
+            except _StartOver:
+                continue
+
+    read()
+    axes.settle()
+    return read()
+
+
+def _leaves(layer: SavedLayer) -> list[SavedLayer]:
+    inner = [call.layer for call in layer.network.calls] if layer.network else layer.inner
+    return [layer, *(leaf for each in inner for leaf in _leaves(each))]
+
+
+def _shape_of(given: SavedInput, network: Network) -> Sequence[int | None]:
+    layers = (leaf for call in network.calls for leaf in _leaves(call.layer))
+    if given.dtype == "string":
+        lengths = (layer.config.get("output_sequence_length") for layer in layers)
+        return None, next((length for length in lengths if isinstance(length, int)), None)
+    if given.shape is not None:
+        return given.shape
+    first = next((layer for layer in layers if layer.weights), None)
+    if first is None or first.weights[0].ndim == 0:
+        raise Refusal(
+            f"the model does not say what shape its input {given.name!r} has; give an --architecture that does"
+        )
+    return (None, None) if first.class_name == "Embedding" else (None, None, first.weights[0].shape[-2:][0])
+
+
+class _Reading:
+    """One attempt at reading the model, under what is known of its input axes."""
+
+    def __init__(self, saved: SavedKeras, request: Request, axes: InputAxes) -> None:
+        self.era = saved.era
+        self._saved, self._request, self._axes = saved, request, axes
+        self._path: list[str] = []
+        self._layers: dict[str, str] = {}
+        self._warnings: dict[str, None] = {}
+        self._texts: dict[Value, tuple[SavedInput, Value]] = {}
+        self._vectorizers: dict[str, TextVectorizer] = {}
+        self._calls = 0
+
+    def model(self) -> CanonicalModel:
+        network = self._saved.network
+        inputs, signals = {}, []
+        for index, given in enumerate(network.inputs):
+            is_text = given.dtype == "string"
+            value = Value(TensorType("int64" if is_text else computed_dtype(given.dtype), self._axes.dims(index)))
+            inputs[given.name] = value
+            if is_text:
+                text = Value(TensorType("str", (BATCH,)))
+                self._texts[text] = given, value
+                value = text
+            signals.append(Signal(value))
+        outputs = [signal.value for signal in self._network(network, signals)]
+        graph = Graph(inputs, dict(zip(network.outputs, outputs, strict=True)))
+        if self._texts.keys() & {*outputs, *(operand for node in graph.nodes for operand in node.operands)}:
+            raise Refusal(
+                "a text input goes elsewhere than into a TextVectorization layer; tokenise it outside the model"
+            )
+        frames = {name: found for i, name in enumerate(inputs) if (found := self._axes.fixed_frames(i))}
+        return CanonicalModel(graph, self._layers, frames, self._vectorizers, (*self._saved.warnings, *self._warnings))
+
+    def warn(self, message: str) -> None:
+        self._warnings[f"layer {'.'.join(self._path)!r} {message}"] = None
+
+    def _network(self, network: Network, inputs: list[Signal]) -> list[Signal]:
+        results: dict[int | None, list[Signal]] = {None: inputs}
+
+        def resolved(item: Any) -> Any:
+            if isinstance(item, Ref):
+                if item.index >= len(results[item.call]):
+                    raise Refusal("the architecture uses a tensor that no layer gives; is it damaged?")
+                return results[item.call][item.index]
+            if isinstance(item, dict):
+                return {key: resolved(value) for key, value in item.items()}
+            return type(item)(map(resolved, item)) if isinstance(item, list | tuple) else item
+
+        for number, call in enumerate(network.calls):
+            results[number] = self._named(call.layer, resolved(call.args), resolved(call.kwargs))
+        return [resolved(ref) for ref in network.outputs.values()]
+
+    def _named(self, layer: SavedLayer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Signal]:
+        """Reads one of a network's calls, and marks the nodes and the errors that come of it with the layer's name."""
+        self._path.append(layer.name)
+        name = ".".join(self._path)
+        try:
+            try:
+                results = self.invoke(layer, args, kwargs)
+            except Discovery as discovery:
+                self._axes.learn(discovery, name)
+                raise _StartOver from None
+        except Unsupported as error:
+            raise Refusal(f"layer {name!r} ({layer.class_name}) can't be converted: {error}") from error
+        self._path.pop()
+        if not layer.network:
+            wrapped = [inner.class_name for inner in layer.inner[:1]]
+            self._layers[name] = layer.class_name + "".join(f"({inner})" for inner in wrapped)
+        values = [value for signal in results for value in (signal.value, signal.mask) if value]
+        for node in nodes_behind(values, skip=lambda node: bool(node.layer)):
+            node.layer = name
+            length = node.op.sequence_length(*(operand.type for operand in node.operands))
+            self._axes.recurred.update(length.sources if isinstance(length, Length) else ())
+        return results
+
+    def invoke(self, layer: SavedLayer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Signal]:
+        self._calls += 1
+        if self._calls > MAX_CALLS:
+            raise Refusal(f"the model calls more than the limit of {MAX_CALLS} layers")
+        if layer.network:
+            return self._nested(layer.network, args, kwargs)
+        try:
+            try:
+                return self._read(layer, args, kwargs)
+            except _MALFORMED as error:
+                raise Unsupported(f"its config or its arguments are malformed ({error})") from error
+        except WrongWeights as error:
+            raise Unsupported(f"{error}; check that the architecture and the weights belong together") from error
+        except Unsupported as error:
+            from gruserve.importers.tensorflow.tracing import trace_call
+
+            return trace_call(self._call(layer, args, kwargs), self._request, str(error))
+
+    def _nested(self, network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Signal]:
+        signals, given = list(signals_in(args[:1])), kwargs.get("mask")
+        if len(signals) != len(network.inputs):
+            raise Unsupported(f"it takes {len(network.inputs)} tensors, but is given {len(signals)}")
+        for index, mask in enumerate(given if isinstance(given, list | tuple) else [given]):
+            if isinstance(mask, Signal):
+                signals[index] = Signal(signals[index].value, mask.value)
+        return self._network(network, signals)
+
+    def _read(self, layer: SavedLayer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Signal]:
+        if layer.class_name == "TensorFlowOpLayer":
+            layer, args, kwargs = as_function_call(layer, args)
+        call, function = self._call(layer, args, kwargs), function_name(layer)
+        if layer.class_name == "TextVectorization" and not layer.custom:
+            return [self._token_ids(call)]
+        reader = FUNCTION_READERS.get(function) if function else LAYER_READERS.get(layer.class_name)
+        if reader is None or layer.custom:
+            raise Unsupported(
+                f"{layer.config.get('function') if function and not layer.operation else layer.class_name} has no op in gruserve"
+            )
+        result = reader(call)
+        call.config.ignore("mask")
+        call.config.check_all_read()
+        listed = result if isinstance(result, Sequence) else [result]
+        return [item if isinstance(item, Signal) else Signal(item) for item in listed]
+
+    def _call(self, layer: SavedLayer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        if function_name(layer):
+            settings = {key: value for key, value in layer.config.items() if key != "dtype" or layer.operation}
+            return Call(layer, args, Config(settings | kwargs), "float32", self)
+        signals = list(signals_in(args[:1]))
+        dtype = self._dtype(layer, signals)
+        if layer.class_name != "Embedding" and any(s.value.dtype in {"float32", "float64"} - {dtype} for s in signals):
+            signals = [Signal(cast(s.value, dtype), s.mask) if "float" in s.value.dtype else s for s in signals]
+            args = (signals[0] if isinstance(args[0], Signal) else signals, *args[1:])
+        return Call(layer, args, Config(layer.config | kwargs), dtype, self)
+
+    def _dtype(self, layer: SavedLayer, inputs: list[Signal]) -> str:
+        """Standalone Keras 2 cast nothing, so there the weights and the inputs tell."""
+        policy = (layer.inner[0] if layer.inner and layer.class_name != "RNN" else layer).config.get("dtype")
+        name = policy.get("config", {}).get("name") if isinstance(policy, dict) else policy
+        if "_from_" in str(name) or (isinstance(policy, dict) and name is None):
+            raise Refusal(f"layer {layer.name!r} is quantized; convert the model from before it was quantized")
+        if name in _HALF_PRECISION:
+            self._warnings["layers of half precision are computed in float32"] = None
+            return "float32"
+        if name in ("float32", "float64") and (self.era.tf_keras or self.era.major >= 3):
+            return str(name)
+        dtypes = [weight.dtype.name for leaf in _leaves(layer) for weight in leaf.weights[:1]]
+        return "float64" if "float64" in (dtypes or [signal.value.dtype for signal in inputs]) else "float32"
+
+    def _token_ids(self, call: Call) -> Signal:
+        """Text is tokenised outside the graph, whose input is then what this layer gives."""
+        if call.input.value not in self._texts or call.layer.vocabulary is None:
+            raise Refusal(
+                f"layer {call.layer.name!r} (TextVectorization) must take a text input directly, and have its vocabulary saved"
+            )
+        given, ids = self._texts[call.input.value]
+        vectorizer = text_vectorizer(
+            call.layer.config, call.layer.vocabulary, name=call.layer.name, input_shape=given.shape or (None, 1)
+        )
+        if self._vectorizers.setdefault(given.name, vectorizer) != vectorizer:
+            raise Refusal(
+                f"input {given.name!r} goes into two different TextVectorization layers; give each its own input"
+            )
+        return Signal(ids)

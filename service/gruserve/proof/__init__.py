@@ -1,0 +1,1 @@
+"""Conversion checks what it has written, against independent evaluations and the three laws."""

@@ -1,0 +1,60 @@
+"""Seeded inputs for a model, with padding in every position."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from gruserve.bundle import Array, Signature, Tensor
+from gruserve.errors import Refusal
+from gruserve.graph.core import Graph
+from gruserve.ops.elementwise import Constant, Elementwise
+
+ROWS = 4
+FRAMES = 12
+OTHER_LENGTH = 24
+MAX_VALUES = 2**24
+
+
+def padding_values(graph: Graph) -> list[float]:
+    """The numbers that the graph compares with, which are what its masks look for."""
+    compared = (
+        x
+        for node in graph.nodes
+        if isinstance(node.op, Elementwise) and node.op.function == "equal"
+        for x in node.operands
+    )
+    constants = (x.node.op.array for x in compared if x.node and isinstance(x.node.op, Constant))
+    return [array.item() for array in constants if array.size == 1 and np.isfinite(array).all()]
+
+
+def frames_for(signature: Signature) -> int:
+    """Enough to put out several frames, however far the outputs fall behind."""
+    return max(tensor.min_frames for tensor in signature.inputs) * 2 + FRAMES - 2
+
+
+def candidates(signature: Signature, rows: int, frames: int, paddings: Sequence[float]) -> Iterator[list[Array]]:
+    """Ever milder inputs, since a model may take a logarithm of a column, or look it up in a table."""
+    for style in ("normal", "positive", "binary"):
+        rng = np.random.default_rng(0)
+        yield [_draw(rng, tensor, style, rows, frames, paddings) for tensor in signature.inputs]
+
+
+def _draw(
+    rng: np.random.Generator, tensor: Tensor, style: str, rows: int, frames: int, paddings: Sequence[float]
+) -> Array:
+    sizes = {"batch": rows, "time": frames, "any": OTHER_LENGTH}
+    shape = [sizes[axis] if isinstance(axis, str) else axis for axis in tensor.shape]
+    if not 0 < np.prod(shape, dtype=float) <= MAX_VALUES:
+        raise Refusal(f"input {tensor.name!r} of shape {shape} is empty, or past the limit of {MAX_VALUES} values")
+    x: Array
+    if tensor.vocabulary or style == "binary" or np.dtype(tensor.dtype).kind in "biu":
+        x = rng.integers(0, tensor.vocabulary or 2, shape).astype(tensor.dtype)
+    else:
+        x = (rng.standard_normal(shape) if style == "normal" else rng.uniform(0.1, 1, shape)).astype(tensor.dtype)
+    axis = tensor.time_axis if tensor.time_axis is not None else tensor.frame_axis
+    usable = [value for value in paddings if not tensor.vocabulary or 0 <= value < tensor.vocabulary]
+    if usable and axis is not None and tensor.batch_axis is not None:
+        by_row = np.moveaxis(x, (tensor.batch_axis, axis), (0, 1))
+        for row, part in zip(by_row[1:], (np.s_[:3], np.s_[-3:], np.s_[1::3]), strict=False):
+            row[part] = rng.choice(usable)
+    return x
