@@ -18,6 +18,7 @@ DELIMITERS = (",", ";", "\t", "|")
 ONE_COLUMN = "\x1f"
 SEARCHED_LINES = 200
 _SEARCHED_CHARS = 2**22
+_WORDS_FOR_VALUES = {"true", "false", "na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf", "-", "?"}
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ def find_header(file: TextFile, wanted: Wanted, header_line: int | None) -> Head
     rows = list(_first_rows(file, header_line))
     if not rows:
         raise Refusal(f"{file.name} has no rows" + (f" from line {header_line} on" if header_line else ""))
+    if header_line and rows[0].line != header_line:
+        raise file.mistake(header_line, "the line is blank, so it can't be the header; check --header-line")
     if header_line == 0:
         if wanted.copied:
             raise Refusal("--id and --keep name columns, so they need a header; remove --header-line 0")
@@ -63,6 +66,9 @@ def find_header(file: TextFile, wanted: Wanted, header_line: int | None) -> Head
         return _by_name(file, wanted, [row for row in rows if header_line in (None, row.line)])
     if wanted.text:
         return _text_column(file, wanted, [row for row in rows if header_line in (None, row.line)])
+    if wanted.copied and header_line is None:
+        key = _key(wanted.copied[0])
+        header_line = next((row.line for row in rows if len(row.cells) > 1 and key in map(_key, row.cells)), None)
     data = [row for row in rows if row.line > (header_line or 0) and _number_count(row) >= wanted.count]
     if not data:
         best = max(rows, key=_number_count)
@@ -96,8 +102,13 @@ def _key(title: str) -> str:
     return re.sub(r"[\s_\-\u200b\ufeff]+", "", folded)
 
 
+def _is_value(cell: str) -> bool:
+    """A gap counts too, so that its row is taken for data and refused, not skipped as a title."""
+    return bool(possible_marks(cell)) or cell.strip().lower() in _WORDS_FOR_VALUES
+
+
 def _number_count(row: _Row) -> int:
-    return sum(bool(possible_marks(cell)) for cell in row.cells)
+    return sum(map(_is_value, row.cells))
 
 
 def _fit(row: _Row, wanted: Wanted) -> tuple[bool, bool, float]:
@@ -172,10 +183,18 @@ def _unnamed(file: TextFile, wanted: Wanted, rows: list[_Row], data: list[_Row],
     if len(headers) > 1 and wanted.count > 1:
         problem = f"this line or line {headers[-1].line} may be the header; remove one, or pass --header-line"
         raise file.mistake(headers[-2].line, problem)
-    counted = [cell.strip() for cell in first.cells if cell.strip()]
-    if header is None and len(counted) > 1 and counted == [str(i) for i in range(len(counted))]:
+    if header is None and _may_be_header(first):
         raise file.mistake(first.line, f"this may be a header or data; pass --header-line {first.line}, or 0 for none")
+    if header is None and len(first.cells) == 1 and "," in first.cells[0]:
+        raise file.mistake(first.line, "this may be one number or two columns; add a header, or pass --header-line 0")
     return _by_position(file, wanted, header, first)
+
+
+def _may_be_header(row: _Row) -> bool:
+    """Titles may be numbers, as pandas's 0, 1, 2 are, or stand beside a word."""
+    values = [cell.strip() for cell in row.cells if _is_value(cell)]
+    has_word = any(cell.strip() and not _is_value(cell) and not re.search(r"\d", cell) for cell in row.cells)
+    return has_word or (len(values) > 1 and values == [str(i) for i in range(len(values))])
 
 
 def _by_position(file: TextFile, wanted: Wanted, header: _Row | None, first: _Row) -> Header:
@@ -190,7 +209,7 @@ def _by_position(file: TextFile, wanted: Wanted, header: _Row | None, first: _Ro
     places = [i for i in range(min(len(titles), len(first.cells))) if i not in copied]
     if len(places) > wanted.count:
         # Dates and remarks are no numbers, and the index that pandas writes has no title.
-        places = [i for i in places if possible_marks(first.cells[i]) and (header is None or titles[i].strip())]
+        places = [i for i in places if _is_value(first.cells[i]) and (header is None or titles[i].strip())]
     if len(places) != wanted.count:
         problem = f"{len(places)} columns could go to the model, which takes {wanted.count}"
         raise file.mistake((header or first).line, f"{problem}; name them in a header, and pass --columns")

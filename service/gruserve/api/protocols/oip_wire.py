@@ -188,7 +188,7 @@ def _classify(scores: Array, count: int, labels: Sequence[str]) -> Array:
         labels = labels[1:] if scores.shape[-1] == 1 else ()
     best = np.argsort(-scores.astype(np.float64), axis=-1, kind="stable")[..., :count]
     found = zip(np.take_along_axis(scores, best, -1).flat, best.flat, strict=True)
-    texts = [f"{score!s}:{index}" + (f":{labels[index]}" if labels else "") for score, index in found]
+    texts = [f"{score!s}:{index}" + (f":{labels[int(index)]}" if labels else "") for score, index in found]
     return np.array(texts, object).reshape(best.shape)
 
 
