@@ -41,23 +41,32 @@ def _tensor(file: Path, graph: Any, name: str) -> str:
     return f"{node}:{int(index or 0)}"
 
 
+def _loose_ends(file: Path, graph: Any) -> list[str]:
+    """The nodes that nothing reads, but for what loops and assertions leave lying about."""
+    read = {node_name(name) for node in graph.node for name in node.input}
+    loops = tuple(f"{node.name}/" for node in graph.node if node.op in ("While", "StatelessWhile"))
+    ends = [node for node in graph.node if node.name not in read and node.op not in _NEVER_OUTPUTS]
+    if names := [node.name for node in ends if not node.name.startswith(loops)]:
+        return names
+    raise Refusal(f"{file} has no node that looks like an output; name one with --outputs")
+
+
 def cut(
     file: Path, graph: Any, inputs: Sequence[str], outputs: Sequence[str]
 ) -> tuple[Any, dict[str, str], dict[str, str]]:
     """The part that runs, and the tensor for each of its input and output names."""
     import tensorflow as tf
 
-    if not outputs:
-        read = {node_name(name) for node in graph.node for name in node.input}
-        outputs = [node.name for node in graph.node if node.name not in read and node.op not in _NEVER_OUTPUTS]
-        if not outputs:
-            raise Refusal(f"{file} has no node that looks like an output; name one with --outputs")
+    outputs = outputs or _loose_ends(file, graph)
     taken, given = ({name: _tensor(file, graph, name) for name in names} for names in (inputs, outputs))
     part = tf.compat.v1.GraphDef(versions=graph.versions, library=graph.library, node=graph.node)
     fed = {tensor: f"fed_input_{index}" for index, tensor in enumerate(taken.values())}
-    for node in part.node:
+    for node in (*part.node, *(node for function in part.library.function for node in function.node_def)):
         node.device = ""
-        node.attr.pop("_class", None)
+        # The second would turn loops into a form that tf2onnx reads only as TensorFlow 1 wrote it.
+        for hint in ("_class", "_lower_using_switch_merge"):
+            node.attr.pop(hint, None)
+    for node in part.node:
         node.input[:] = [fed.get(name if ":" in name else f"{name}:0", name) for name in node.input]
     for tensor, (dtype, shape) in zip(fed, _specs(file, graph, list(fed)), strict=True):
         node = part.node.add(name=fed[tensor], op="Placeholder")

@@ -5,7 +5,7 @@ from gruserve.errors import Refusal
 from gruserve.frameworks import Framework, require
 from gruserve.importers.graphs.frozen import cut, in_session, read_message
 from gruserve.importers.graphs.saved_model import files_of, load_signature
-from gruserve.importers.graphs.to_onnx import digest_files, first_line, import_graph
+from gruserve.importers.graphs.to_onnx import digest_files, first_line, import_graph, silence_converters
 from gruserve.importers.onnx.bench import Source
 from gruserve.importers.onnx.sandbox import Sandbox
 from gruserve.importers.request import Imported, Request
@@ -29,15 +29,14 @@ def import_bare_saved_model(request: Request, sandbox: Sandbox | None = None) ->
     folder = request.source
     require(Framework.TENSORFLOW, f"reading the SavedModel {folder}")
     import tensorflow as tf
-    from tf2onnx import tf_loader
 
+    silence_converters()
     served = load_signature(folder)
-    served.reset()
     if request.outputs and set(request.outputs) <= served.outputs.keys():
         served = replace(served, outputs={name: served.outputs[name] for name in request.outputs})
     inputs, outputs = served.inputs, served.outputs
     try:
-        graph = tf_loader.from_function(served.function, list(inputs.values()), list(outputs.values()))
+        graph = served.frozen()
     except Exception as error:
         raise Refusal(f"the graph of {folder} can't be frozen ({first_line(error)}); give --architecture") from error
     source = Source(f"TensorFlow {tf.__version__}", served.run)

@@ -30,6 +30,18 @@ class Served:
         for variable in self.states:
             variable.assign(tf.zeros_like(variable))
 
+    def frozen(self) -> Any:
+        """A GraphDef with the variables as constants, and with zeros for the states."""
+        from tf2onnx import tf_loader
+
+        self.reset()
+        inputs, outputs = list(self.inputs.values()), list(self.outputs.values())
+        if not self.states:
+            return tf_loader.from_function(self.function, inputs, outputs)
+        # The usual way fails on an assignment, and unloads the function's loops as it does.
+        graph = tf_loader.from_function(self.function, inputs, outputs, large_model=True)
+        return tf_loader.fix_freezing_errors_part2(tf_loader.fix_freezing_errors(graph))
+
     def run(self, arrays: list[Array]) -> list[Array]:
         import tensorflow as tf
 

@@ -24,7 +24,7 @@ def graph_to_onnx(graph_def: Any, inputs: Sequence[str], outputs: Sequence[str],
     """`inputs` and `outputs` are tensor names, such as "x:0". `what` starts a refusal."""
     import tf2onnx
 
-    logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
+    silence_converters()
     way_out = "give --architecture, or cut the graph with --inputs and --outputs"
     try:
         model: onnx.ModelProto
@@ -35,6 +35,11 @@ def graph_to_onnx(graph_def: Any, inputs: Sequence[str], outputs: Sequence[str],
         if not onnx.defs.has(node.op_type, node.domain):
             raise Refusal(f"{what} has a node {node.name!r} ({node.op_type}) that ONNX can't express; {way_out}")
     return model
+
+
+def silence_converters() -> None:
+    for name in ("tensorflow", "tf2onnx", "absl"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
 
 
 def first_line(error: Exception) -> str:

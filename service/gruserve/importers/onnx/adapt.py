@@ -24,7 +24,15 @@ from gruserve.importers.onnx.file import WEIGHTS, write_model
 from gruserve.importers.onnx.fit import Fitted, fit
 from gruserve.importers.onnx.layers import name_nodes_after_layers
 from gruserve.importers.onnx.pairs import Run, likely_pairs, pair_state
-from gruserve.importers.onnx.ports import BATCH, TIME, declare_ports, declared_inputs, draw, guard_lookups
+from gruserve.importers.onnx.ports import (
+    BATCH,
+    TIME,
+    count_lookup_weights,
+    declare_ports,
+    declared_inputs,
+    draw,
+    guard_lookups,
+)
 from gruserve.importers.onnx.repairs import Opened, open_graph
 from gruserve.importers.onnx.sandbox import Failed, NeverEnds, Sandbox
 from gruserve.importers.onnx.state import DoesNotStream, Stateful, lift_state
@@ -124,6 +132,7 @@ def _adapt(request: Request, export: Export | None, sandbox: Sandbox) -> Importe
         opened.weight_count,
         write=lambda folder: write_model(final, scratch.path, folder / ONNX_GRAPH),
         draw=draw_inputs,
+        lookup_weight_count=min(count_lookup_weights(model.graph), opened.weight_count),
     )
     warnings = (*(export.warnings if export else ()), *_warnings(fitted))
     origin = export.origin if export else Origin("ONNX", opened.producer)

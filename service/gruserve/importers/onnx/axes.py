@@ -84,7 +84,7 @@ def name_axes(flow: Flow, declared: Sequence[Port]) -> tuple[list[Port], Sizes]:
         claim(group, f"{TIME}{len(names)}")
     rows = [groups[0] for tracks in sequences if (groups := flow.groups(*tracks[1:2]))]
     leading = [flow.group(Place(port.name, 0)) for port in declared if port.dims]
-    for group in rows + [group for group in leading if group in free or size(group) == 1 or rows]:
+    for group in rows + leading:
         claim(group, BATCH)
     for group in sorted(free):
         names.setdefault(group, f"{ANY}{len(names)}")

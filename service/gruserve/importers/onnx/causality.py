@@ -7,6 +7,7 @@ from onnx import NodeProto
 
 from gruserve.graph.onnx_edit import FUSED, all_nodes, reads, slot, subgraphs, title
 from gruserve.importers.onnx.flow import MEASURES, Flow, Place, Use
+from gruserve.importers.onnx.history import frames_dropped, left_padding
 from gruserve.importers.onnx.recurrences import Recurrence
 from gruserve.importers.onnx.runtime import Seen, Trace
 
@@ -29,8 +30,10 @@ def obstacles(flow: Flow, longer: Trace, time: list[Place]) -> Iterator[str]:
     yield from (
         f"{title(n)} reads the sequence backwards" for n in nodes if n.name in walkers and walkers[n.name].backward
     )
-    if node := flow.first_use(time, Use.MIXES, Use.TIES):
-        yield f"{title(node)} works across frames, and only the state of recurrent nodes is carried"
+    for node, root, use in flow.uses:
+        across = use in (Use.MIXES, Use.TIES) and flow.group(root) in groups
+        if across and not left_padding(flow, node, time) and not frames_dropped(flow, node, time):
+            yield f"{title(node)} works across frames, and is neither a recurrent node nor a causal convolution"
     from_frames = {place.tensor for place in time}
     for node in nodes:
         names = reads(node)

@@ -7,16 +7,20 @@ from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+import numpy as np
 from google.protobuf.message import DecodeError, Message
-from onnx import ModelProto, TensorProto, numpy_helper
+from onnx import ModelProto, TensorProto, helper, numpy_helper
 
+from gruserve.bundle import Array
 from gruserve.errors import Refusal
 from gruserve.graph.onnx_edit import all_graphs, copy_of, replace_all
+from gruserve.graph.onnx_write import write_with_constants
 
 WEIGHTS = "weights"
 MAX_BYTES = 2**31 - 2**20
 LARGE_ELEMENTS = 4096
 _ALIGNMENT = 64
+_PLAIN_TYPES = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT8, TensorProto.UINT8)
 _NO_BEARING_ON_ANSWERS = {
     "doc_string", "metadata_props", "producer_name", "producer_version", "model_version", "ir_version", "value_info",
 }  # fmt: skip
@@ -110,7 +114,7 @@ def count_weights(model: ModelProto) -> int:
 def set_weights_aside(model: ModelProto, scratch: Path) -> None:
     with (scratch / WEIGHTS).open("wb") as stream:
         for tensor in model.graph.initializer:
-            if math.prod(tensor.dims) >= LARGE_ELEMENTS and tensor.data_type != TensorProto.STRING:
+            if math.prod(tensor.dims) >= LARGE_ELEMENTS and tensor.data_type in _PLAIN_TYPES:
                 stream.write(bytes(-stream.tell() % _ALIGNMENT))
                 place = {"location": WEIGHTS, "offset": stream.tell(), "length": stream.write(_raw(tensor))}
                 tensor.CopyFrom(TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type))
@@ -120,31 +124,12 @@ def set_weights_aside(model: ModelProto, scratch: Path) -> None:
 
 
 def write_model(model: ModelProto, scratch: Path, file: Path) -> None:
-    """One self-contained file. The weights are copied in pieces, where protobuf would hold them three times over."""
+    """One self-contained file."""
     model = copy_of(model)
-    aside = [tensor for tensor in model.graph.initializer if tensor.external_data]
+    aside: dict[str, Array] = {}
+    for tensor in (tensor for tensor in model.graph.initializer if tensor.external_data):
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type).newbyteorder("<")
+        offset = int(tensor.external_data[1].value)
+        aside[tensor.name] = np.memmap(scratch / WEIGHTS, dtype, "r", offset, tuple(tensor.dims))
     replace_all(model.graph.initializer, [tensor for tensor in model.graph.initializer if not tensor.external_data])
-    graph = model.graph.SerializeToString()
-    model.ClearField("graph")
-    pieces = []
-    for tensor in aside:
-        offset, length = (int(entry.value) for entry in tensor.external_data[1:])
-        head = TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type).SerializeToString()
-        head += _field_header(TensorProto.RAW_DATA_FIELD_NUMBER, length)
-        pieces.append((_field_header(model.graph.INITIALIZER_FIELD_NUMBER, len(head) + length) + head, offset, length))
-    graph_bytes = len(graph) + sum(len(head) + length for head, _, length in pieces)
-    with file.open("wb") as output, (scratch / WEIGHTS).open("rb") as weights:
-        output.write(model.SerializeToString() + _field_header(ModelProto.GRAPH_FIELD_NUMBER, graph_bytes) + graph)
-        for head, offset, length in pieces:
-            output.write(head)
-            weights.seek(offset)
-            for start in range(0, length, 2**22):
-                output.write(weights.read(min(2**22, length - start)))
-
-
-def _field_header(number: int, length: int) -> bytes:
-    header = [number << 3 | 2]
-    while length > 0x7F:
-        header.append(length & 0x7F | 0x80)
-        length >>= 7
-    return bytes([*header, length])
+    write_with_constants(file, model, aside)

@@ -143,7 +143,10 @@ class _Fitter:
         groups = {flow.group(place) for place in places_of(fitted.inputs, BATCH)}
         for node, root, use in flow.uses:
             pools = use is Use.MIXES and flow.group(root) in groups and node.op_type.startswith(_POOL_ROWS)
-            if pools and flow.trace[node.input[0]].dtype.kind == "f":
+            # The longest of the rows' lengths only bounds a loop.
+            if pools and (
+                flow.trace[node.input[0]].dtype.kind != "i" or node.op_type not in ("ReduceMax", "ReduceMin")
+            ):
                 return f"{title(node)} combines the rows of a batch"
         feeds = bench.draw(fitted.inputs, fitted.sizes | {BATCH: _ROWS})
         rows = [{name: array.take([row], axes[name]) for name, array in feeds.items()} for row in range(_ROWS)]

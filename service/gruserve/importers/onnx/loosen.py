@@ -29,6 +29,11 @@ def loosened(model: ModelProto, flow: Flow, free: Sequence[Place]) -> ModelProto
     return model
 
 
+def _pass_on(node: NodeProto, value: str) -> None:
+    node.op_type, node.input[:] = "Identity", [value]
+    del node.attribute[:]
+
+
 class _Loosener:
     def __init__(self, editor: edit.Editor, flow: Flow, free: set[Place]) -> None:
         self.editor, self.flow, self.free = editor, flow, free
@@ -48,13 +53,23 @@ class _Loosener:
     def reshape(self, node: NodeProto) -> None:
         tracks, shape = self.flow.of(node.output[0]), self.flow.shape(node.output[0])
         counts = [sum(map(self._is_free, sum(each, ()))) for each in (self.flow.of(node.input[0]), tracks)]
-        if counts[0] == counts[1] > 0:
-            node.input[1] = self.editor.shape(*map(self._length, tracks, shape))
+        if not counts[0] == counts[1] > 0:
+            return
+        editor, before = self.editor, self.flow.of(node.input[0])
+        lengths = list(map(self._length, tracks, shape))
+        alone = [t for t in tracks if len(t) == 1 and t[0].size == 1 and self._is_free(t[0]) and t in before]
+        if not alone:
+            node.input[1] = editor.shape(*lengths)
+            return
+        # An axis of length 1 may have changed places, which only a Transpose can do for a longer one.
+        axis, source = tracks.index(alone[0]), editor.move_axis(node.input[0], len(before), before.index(alone[0]), 0)
+        reshaped = editor.op("Reshape", source, editor.shape(lengths.pop(axis), *lengths))
+        _pass_on(node, editor.move_axis(reshaped, len(shape), 0, axis))
 
     def squeeze(self, node: NodeProto) -> None:
         """With no axes named, it would also drop a batch of one row."""
         if axes := [axis for axis, size in enumerate(self.flow.shape(node.input[0])) if size == 1]:
-            node.op_type, node.input[:] = "Identity", [self.editor.squeeze(node.input[0], *axes)]
+            _pass_on(node, self.editor.squeeze(node.input[0], *axes))
 
     def recurrence(self, node: NodeProto, recurrence: Recurrence) -> None:
         editor, flow, sequence = self.editor, self.flow, recurrence.sequences[0]

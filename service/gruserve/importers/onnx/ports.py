@@ -1,5 +1,6 @@
 """The inputs and outputs of a graph, and values to try it with."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -99,6 +100,11 @@ def _lookups(graph: GraphProto) -> Iterator[tuple[NodeProto, int]]:
             tables[node.output[0]] = tables[node.input[0]]
         if node.op_type == "Gather" and tables.get(node.input[0]):
             yield node, tables[node.input[0]][attributes(node).get("axis", 0)]
+
+
+def count_lookup_weights(graph: GraphProto) -> int:
+    tables = {node.input[0] for node, _ in _lookups(graph)}
+    return sum(math.prod(t.dims) for t in graph.initializer if t.name in tables and len(t.dims) > 1)
 
 
 def guard_lookups(model: ModelProto, ports: Sequence[Port]) -> None:

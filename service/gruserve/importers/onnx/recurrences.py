@@ -37,11 +37,15 @@ def recurrence_of(node: NodeProto, trace: Trace) -> Recurrence | None:
         backward = attributes(node).get("direction", "forward") != "forward"
         return Recurrence((node.input[0],), carried, (0,), backward, tuple(filter(None, node.input[1:])), fused=True)
     if node.op_type == "Scan":
-        return _scan(node)
+        return _scan(node, trace)
     return _loop(node, trace) if node.op_type == "Loop" else None
 
 
-def _scan(node: NodeProto) -> Recurrence | None:
+def _is_counter(name: str, trace: Trace) -> bool:
+    return name in trace and not trace[name].shape and trace[name].dtype.kind == "i"
+
+
+def _scan(node: NodeProto, trace: Trace) -> Recurrence | None:
     settings = attributes(node)
     if any(settings.get("scan_input_axes", []) + settings.get("scan_output_axes", [])):
         return None
@@ -49,7 +53,7 @@ def _scan(node: NodeProto) -> Recurrence | None:
     sequences = tuple(node.input[states:])
     return Recurrence(
         sequences,
-        carried=tuple((index, index) for index in range(states)),
+        carried=tuple((index, index) for index in range(states) if not _is_counter(node.input[index], trace)),
         stacked=tuple(range(states, len(node.output))),
         backward=any(settings.get("scan_input_directions", []) + settings.get("scan_output_directions", [])),
         whole=tuple(name for name in reads(node) if name not in sequences),
@@ -67,10 +71,10 @@ def _loop(node: NodeProto, trace: Trace) -> Recurrence | None:
 
     outside, counters, carried = {}, {body.input[0].name: slot(node.input, 0)}, []
     for index in range(2, len(node.input)):
-        given, start = body.input[index].name, trace.get(node.input[index])
+        given = body.input[index].name
         if origin(body.output[index - 1].name) == given:
             outside[given] = node.input[index]
-        elif start and not start.shape and start.dtype.kind == "i":
+        elif _is_counter(node.input[index], trace):
             counters[given] = slot(node.output, index - 2)
         else:
             carried.append((index, index - 2))

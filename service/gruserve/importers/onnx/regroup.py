@@ -33,4 +33,15 @@ def regroup(tracks: Tracks, before: tuple[int, ...], after: tuple[int, ...]) -> 
         if waiting and waiting[0].size == 1 and after[axis + 1 : axis + 2] != (1,) and any(f.root for f in taken):
             taken.append(waiting.popleft())
         result.append(tuple(taken) if any(factor.root for factor in taken) else ())
-    return result, (*lost, *waiting)
+    return _unmerged(result, after), (*lost, *waiting)
+
+
+def _unmerged(tracks: list[Track], shape: tuple[int, ...]) -> list[Track]:
+    """Optimisers turn a Transpose that moves an axis of length 1 into a Reshape."""
+    vacant = [axis for axis, size in enumerate(shape[:-1]) if size == 1 and not tracks[axis]]
+    for axis, track in enumerate(tracks):
+        moved = next((factor for factor in track if factor.size == 1), None)
+        if moved and vacant and len(track) > 1:
+            rest = tuple(factor for factor in track if factor is not moved)
+            tracks[axis], tracks[vacant.pop(0)] = rest if any(factor.root for factor in rest) else (), (moved,)
+    return tracks

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import GraphProto, ModelProto, TensorProto, inliner, shape_inference, version_converter
+from onnx import GraphProto, ModelProto, TensorProto, inliner, numpy_helper, shape_inference, version_converter
 
 from gruserve.bundle import Layer
 from gruserve.errors import Refusal
@@ -40,6 +40,7 @@ def open_graph(file: Path, scratch: Path, inputs: tuple[str, ...], outputs: tupl
     producer = f"{model.producer_name} {model.producer_version}".strip() or "an unknown exporter"
     producer += f", opset {edit.opset_of(model)}"
     _settle_constants(model)
+    _refuse_nan(model)
     set_weights_aside(model, scratch)
     model = ModelProto.FromString(model.SerializeToString())
     if model.functions:
@@ -74,6 +75,14 @@ def _settle_constants(model: ModelProto) -> None:
                 del graph.node[index]
     constants = {tensor.name for tensor in model.graph.initializer}
     edit.replace_all(model.graph.input, [value for value in model.graph.input if value.name not in constants])
+
+
+def _refuse_nan(model: ModelProto) -> None:
+    """onnxruntime's recurrent nodes would turn it into finite, plausible numbers."""
+    for tensor in (tensor for graph in edit.all_graphs(model.graph) for tensor in graph.initializer):
+        floating = tensor.data_type in (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
+        if floating and len(tensor.dims) > 1 and np.isnan(numpy_helper.to_array(tensor).max(initial=0)):
+            raise Refusal(f"the weights {tensor.name!r} hold NaN; export a checkpoint from before training diverged")
 
 
 def _cut(model: ModelProto, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> None:

@@ -14,6 +14,7 @@ from gruserve.importers.onnx.bench import Bench, agree
 from gruserve.importers.onnx.causality import obstacles, walks_time
 from gruserve.importers.onnx.fit import Fitted
 from gruserve.importers.onnx.flow import Flow, Use
+from gruserve.importers.onnx.history import LeftPadding, left_padding, put_history_first
 from gruserve.importers.onnx.ports import BATCH, TIME, Port, Sizes
 from gruserve.importers.onnx.recurrences import Recurrence
 from gruserve.importers.onnx.sandbox import Failed
@@ -44,20 +45,28 @@ def lift_state(bench: Bench, fitted: Fitted) -> Stateful:
         raise DoesNotStream(
             fitted.why_not_batching or "its nodes are fixed to one row; export it with a free batch axis"
         )
-    time = places_of(fitted.inputs, TIME)
+    time, shortest = places_of(fitted.inputs, TIME), max(fitted.min_frames.values())
     try:
-        flow, longer = (bench.follow(fitted.model, bench.draw(fitted.inputs, _sizes(fitted, n))) for n in (11, 13))
+        drawn = (bench.draw(fitted.inputs, _sizes(fitted, shortest + more)) for more in (10, 12))
+        flow, longer = (bench.follow(fitted.model, feeds) for feeds in drawn)
     except Failed:
         raise DoesNotStream("it doesn't run on short sequences") from None
     if why := next(obstacles(flow, longer.trace, time), None):
         raise DoesNotStream(why)
+    if shortest > 1:
+        node = flow.first_use(time, Use.MIXES, Use.UNKNOWN)
+        raise DoesNotStream(f"{edit.title(node) if node else 'the graph'} needs more than one frame at a time")
     lifter = _Lifter(edit.copy_of(fitted.model), flow, fitted.inputs)
     walkers = {node.name: each for node, each in flow.recurrences if walks_time(flow, each, time)}
-    for index, node in enumerate([node for node in lifter.model.graph.node if node.name in walkers]):
+    nodes = [node for node in lifter.model.graph.node if flow.is_live(node)]
+    padded = [(node, each) for node in nodes if (each := left_padding(flow, node, time)) and each.frames]
+    for index, (node, padding) in enumerate(padded):
+        lifter.lift_history(node, padding, f"history{index}")
+    for index, node in enumerate(node for node in nodes if node.name in walkers):
         lifter.lift(node, walkers[node.name], f"{node.op_type.lower()}{index}")
     edit.tidy(lifter.model.graph)
     stateful = Stateful(lifter.model, lifter.states)
-    unknown = flow.first_use(time, Use.UNKNOWN)
+    unknown = flow.first_use(time, Use.UNKNOWN) or flow.first_use(time, Use.MIXES)
     check_streams(bench, fitted, stateful, f"; the cause may be {edit.title(unknown)}" if unknown else "")
     return stateful
 
@@ -111,6 +120,18 @@ class _Lifter:
             if not edit.slot(node.output, given):
                 edit.set_slot(node.output, given, editor.name("final"))
             editor.node("Reshape", [node.output[given], editor.constant([-1, *own])], [next_name(state.name)])
+
+    def lift_history(self, node: NodeProto, padding: LeftPadding, stem: str) -> None:
+        editor, flow, frames = self.editor, self.flow, node.input[0]
+        shape = list(flow.shape(frames))
+        rows = [at for at, track in enumerate(flow.of(frames)) if self.batch.intersection(flow.groups(track))]
+        if not rows or shape[rows[0]] != _ROWS:
+            raise DoesNotStream(f"the rows of {edit.title(node)} are not those of the batch")
+        shape[padding.time_axis] = padding.frames
+        state = add_state(editor, stem, flow.trace[frames].dtype, shape[: rows[0]] + shape[rows[0] + 1 :])
+        self.states.append(state)
+        after = put_history_first(editor, node, padding, editor.move_axis(state.name, len(shape), 0, rows[0]))
+        editor.node("Identity", [editor.move_axis(after, len(shape), rows[0], 0)], [next_name(state.name)])
 
     def _choose(self, carried: str, first: str, dtype: np.dtype[np.generic], rank: int) -> str:
         """The graph's own initial state serves until a row has started."""

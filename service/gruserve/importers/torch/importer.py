@@ -1,4 +1,5 @@
 import hashlib
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from gruserve.importers.user_code import call_architecture, source_files
 
 def import_torch(request: Request, sandbox: Sandbox | None = None) -> Imported:
     require(Framework.TORCH, f"reading the PyTorch weights in {request.source}")
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     import torch
 
     from gruserve.importers.torch.tracing import Flat, export, guess_example

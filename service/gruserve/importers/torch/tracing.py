@@ -4,7 +4,7 @@ import inspect
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 
 from gruserve.bundle import Array
 from gruserve.errors import Refusal
+from gruserve.importers.torch.packing import exportable_packing
 from gruserve.importers.user_code import blamed_on
 
 _OPSET = 18
@@ -153,14 +154,20 @@ def export(flat: Flat, file: Path, where: str) -> list[str]:
     if not outputs:
         raise Refusal(f"the module from {where} returns no tensor; return one, or a tuple or dict of them")
     free = {name: {axis: f"{name}_{axis}" for axis in range(tensor.ndim)} for name, tensor in flat.inputs.items()}
-    with blamed_on(f"exporting the module from {where} to ONNX"), warnings.catch_warnings(record=True) as caught:
+    with (
+        blamed_on(f"exporting the module from {where} to ONNX"),
+        warnings.catch_warnings(record=True) as caught,
+        exportable_packing(flat.model) as extra,
+        flat.register_forward_hook(lambda module, inputs, results: (*results, *extra)),
+        redirect_stdout(None),
+    ):
         warnings.simplefilter("always")
         # The newer exporter writes the example's length into the graph.
         torch.onnx.export(
             flat, tuple(tensors), str(file), dynamo=False, opset_version=_OPSET, dynamic_axes=free,
             input_names=list(flat.inputs), output_names=list(outputs),
         )  # fmt: skip
-    _declare_example(file, flat, where)
+    _declare_example(file, flat, len(outputs), where)
     lines = {
         f"{each.filename}, line {each.lineno}"
         for each in caught
@@ -173,8 +180,9 @@ def export(flat: Flat, file: Path, where: str) -> list[str]:
     ]
 
 
-def _declare_example(file: Path, flat: Flat, where: str) -> None:
+def _declare_example(file: Path, flat: Flat, output_count: int, where: str) -> None:
     model = onnx.load(file, load_external_data=False)
+    del model.graph.output[output_count:]
     if unused := set(flat.inputs) - {value.name for value in model.graph.input}:
         raise Refusal(f"no output of the module from {where} depends on {min(unused)!r}; leave it out of the example")
     for value in model.graph.input:
