@@ -24,7 +24,7 @@ from gruserve.bundle import (
     is_bundle,
     write_manifest,
 )
-from gruserve.errors import Refusal
+from gruserve.errors import NotOnnx, Refusal
 from gruserve.exporters.keras import open_keras, write_keras
 from gruserve.exporters.onnx import to_program
 from gruserve.frameworks import Framework, require, require_installed
@@ -33,6 +33,7 @@ from gruserve.graph.program import Program
 from gruserve.importers.detect import import_checkpoint
 from gruserve.importers.keras.build import build_model
 from gruserve.importers.request import Request
+from gruserve.importers.tensorflow.hook import saved_model_fallback
 from gruserve.proof.checks import Check, Proof
 from gruserve.surroundings.model_toml import ModelToml, read_model_toml
 from gruserve.surroundings.resolve import resolve
@@ -141,8 +142,11 @@ def _write_bundle(
     if isinstance(imported.model, Program):
         model, program = None, imported.model
     else:
-        model = build_model(imported.model, request)
-        program = to_program(model)
+        try:
+            model = build_model(imported.model, request)
+            program = to_program(model)
+        except NotOnnx:
+            model, program = None, saved_model_fallback(request, imported.model)
     _check_formats(formats, program, model)
     surroundings = resolve(toml, program.signature, model.vectorizers if model else {})
 

@@ -8,20 +8,19 @@ from gruserve.bundle import Array
 
 @dataclass(frozen=True)
 class Era:
-    """Which Keras wrote the file. `tf_keras` is Keras 2 as it came inside TensorFlow, or as the tf-keras package."""
+    """Which Keras wrote the file. `tf_keras` is Keras 2 as it came inside TensorFlow, or as the tf-keras package.
+
+    is_exact: False if the file has no stamp, so that the version is only one that could have written it.
+    """
 
     version: tuple[int, int, int]
     tf_keras: bool = False
     backend: str = "tensorflow"
+    is_exact: bool = True
 
     @property
     def major(self) -> int:
         return self.version[0]
-
-    @property
-    def is_exact(self) -> bool:
-        """A file without a stamp may still show its major version, which is then given as (major, 0, 0)."""
-        return self.version[1:] != (0, 0)
 
 
 @dataclass(frozen=True)

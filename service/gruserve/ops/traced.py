@@ -70,16 +70,15 @@ class Traced(Op):
 
 @dataclass(frozen=True, eq=False)
 class TracedRecurrence(Op):
-    """Takes frames [batch, time, ...], the mask if there is one, the initial states if they are given, then constants.
+    """Takes frames [batch, time, ...], the mask if there is one, and the initial states if they are given.
 
-    Gives the sequence, the last output and the states. `step` takes a frame, the states and the constants.
+    Gives the sequence, the last output and the states. `step` takes a frame and the states.
     when_masked: what a masked frame puts out: "zeros", the "previous" output, or the first "state". None: no mask.
     defaults: the initial states [1, ...], unless they are given.
     """
 
     source: str
     weights: tuple[Array, ...]
-    backwards: bool
     when_masked: str | None
     step: Trace = field(compare=False)
     output: TensorType = field(compare=False)
@@ -90,18 +89,18 @@ class TracedRecurrence(Op):
         return operands[0].shape[1]
 
     def infer(self, *operands: TensorType) -> list[TensorType]:
-        frames, mask, _, _ = self._split(operands)
+        frames, mask, _ = self._split(operands)
         if mask is not None:
             list(map(same, frames.shape[:2], mask.shape))
         sequence = self.output.reshaped([BATCH, frames.shape[1], *self.output.shape[1:]])
         return [sequence, self.output, *self.states]
 
     def evaluate(self, *operands: Array) -> list[Array]:
-        frames, mask, state, constants = self._split(operands)
+        frames, mask, state = self._split(operands)
         state = state or [np.repeat(default, len(frames), 0) for default in self.defaults]
         outputs: list[Array] = []
-        for index in range(frames.shape[1])[:: -1 if self.backwards else 1]:
-            output, *following = self.step.run([frames[:, index], *state, *constants])
+        for index in range(frames.shape[1]):
+            output, *following = self.step.run([frames[:, index], *state])
             if mask is not None:
                 repeated = outputs[-1] if outputs and self.when_masked == "previous" else np.zeros_like(output)
                 output = _by_row(mask[:, index], output, state[0] if self.when_masked == "state" else repeated)
@@ -111,10 +110,8 @@ class TracedRecurrence(Op):
         return [np.stack(outputs, 1), outputs[-1], *state]
 
     def lower(self, b: Lowering, *operands: Wire) -> list[str]:
-        frames, mask, given, constants = self._split(operands)
+        frames, mask, given = self._split(operands)
         length = streamed(b, frames.type.shape[1])
-        if length and self.backwards:
-            raise LooksAhead("reads the sequence backwards")
         if length:
             require_frames_second(frames)
         real = present(b, length) if length else None
@@ -125,11 +122,10 @@ class TracedRecurrence(Op):
         if length and (real or self.when_masked == "previous"):
             carried.append(previous := b.state("last_output", self.output.dtype, self.output.shape[1:]))
         scanned = [frames.name, *filter(None, [mask and mask.name, real])]
-        body = self._body(b, frames.type, real is not None, [wire.name for wire in constants])
+        body = self._body(b, frames.type, real is not None)
         *finals, sequence = b.multi(
             "Scan", [*starts, previous, *scanned], len(starts) + 2, body=body, num_scan_inputs=len(scanned),
-            scan_input_axes=[1] * len(scanned), scan_input_directions=[int(self.backwards)] * len(scanned),
-            scan_output_axes=[1],
+            scan_input_axes=[1] * len(scanned), scan_output_axes=[1],
         )  # fmt: skip
         for name, final in zip(carried, finals, strict=False):
             b.carry(name, final)
@@ -138,11 +134,10 @@ class TracedRecurrence(Op):
     def to_keras(self, keras: Any, *operands: Any) -> list[Any]:
         raise Unsupported(_NO_KERAS_FORM)
 
-    def _split(self, operands: Sequence[Any]) -> tuple[Any, Any, list[Any], list[Any]]:
+    def _split(self, operands: Sequence[Any]) -> tuple[Any, Any, list[Any]]:
         frames, *rest = operands
         mask = rest.pop(0) if self.when_masked else None
-        count = 0 if self.defaults else len(self.states)
-        return frames, mask, rest[:count], rest[count:]
+        return frames, mask, rest
 
     def _resume(self, b: Lowering, starts: list[str], is_given: bool) -> list[str]:
         """Declares the states, and puts them in `starts`. A stream begins at zeros, which a layer may not."""
@@ -156,12 +151,12 @@ class TracedRecurrence(Op):
         starts[:] = [_choose(b, has_started, *pair) for pair in zip(names, starts, self.states, strict=True)]
         return names
 
-    def _body(self, b: Lowering, frames: TensorType, has_padding: bool, constants: list[str]) -> GraphProto:
+    def _body(self, b: Lowering, frames: TensorType, has_padding: bool) -> GraphProto:
         outer, b.nodes = b.nodes, []
         kinds = [*self.states, self.output]
         *state, previous = before = [b.fresh("before") for _ in kinds]
         frame, flags = b.fresh("frame"), [b.fresh("flag") for _ in range(bool(self.when_masked) + has_padding)]
-        output, *following = self.step.lower(b, [frame, *state, *constants])
+        output, *following = self.step.lower(b, [frame, *state])
         after = [*following, output]
         if self.when_masked:
             zero = b.constant(0, self.output.dtype)

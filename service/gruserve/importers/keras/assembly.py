@@ -89,7 +89,7 @@ def place_weights(request: Request, weights: Weights, network: Network, era: Era
 
 def _choose_era(stamp: Era | None, entry: dict[str, Any], is_own: bool) -> tuple[Era, tuple[str, ...]]:
     """The version that trained the weights decides what they mean, whichever wrote the architecture."""
-    written_by = era_of_architecture(entry)
+    written_by = None if is_own and stamp and stamp.is_exact else era_of_architecture(entry)
     if stamp is None or written_by is None:
         return stamp or written_by or unstamped_era(entry), ()
     if same_rules(stamp, written_by):

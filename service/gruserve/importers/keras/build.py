@@ -13,6 +13,7 @@ from gruserve.graph.shapes import BATCH, Discovery, Length, TensorType
 from gruserve.importers.keras.axes import InputAxes
 from gruserve.importers.keras.graph_ops import as_function_call
 from gruserve.importers.request import Request
+from gruserve.importers.tensorflow.hook import trace
 from gruserve.ops import register_readers
 from gruserve.ops.elementwise import cast, computed_dtype
 from gruserve.surroundings.spec import TextVectorizer
@@ -154,9 +155,7 @@ class _Reading:
         except WrongWeights as error:
             raise Unsupported(f"{error}; check that the architecture and the weights belong together") from error
         except Unsupported as error:
-            from gruserve.importers.tensorflow.tracing import trace_call
-
-            return trace_call(self._call(layer, args, kwargs), self._request, str(error))
+            return trace(self._call(layer, args, kwargs), kwargs, self._request, str(error))
 
     def _nested(self, network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Signal]:
         signals, given = list(signals_in(args[:1])), kwargs.get("mask")
@@ -175,9 +174,8 @@ class _Reading:
             return [self._token_ids(call)]
         reader = FUNCTION_READERS.get(function) if function else LAYER_READERS.get(layer.class_name)
         if reader is None or layer.custom:
-            raise Unsupported(
-                f"{layer.config.get('function') if function and not layer.operation else layer.class_name} has no op in gruserve"
-            )
+            what = layer.config.get("function") if function and not layer.operation else layer.class_name
+            raise Unsupported(f"{what} has no op in gruserve")
         result = reader(call)
         call.config.ignore("mask")
         call.config.check_all_read()
@@ -213,7 +211,7 @@ class _Reading:
         """Text is tokenised outside the graph, whose input is then what this layer gives."""
         if call.input.value not in self._texts or call.layer.vocabulary is None:
             raise Refusal(
-                f"layer {call.layer.name!r} (TextVectorization) must take a text input directly, and have its vocabulary saved"
+                f"layer {call.layer.name!r} (TextVectorization) has no saved vocabulary, or does not take a text input"
             )
         given, ids = self._texts[call.input.value]
         vectorizer = text_vectorizer(

@@ -2,14 +2,24 @@
 
 import json
 import re
+from dataclasses import replace
 from typing import Any
 
 from gruserve.graph.saved import Era
 from gruserve.importers.keras.documents import Damaged
+from gruserve.importers.keras.values import leaves
 
 KERAS_1 = Era((1, 2, 2))
-SOME_TF_KERAS = Era((2, 0, 0), tf_keras=True)
-KERAS_3 = Era((3, 0, 0))
+SOME_TF_KERAS = Era((2, 15, 0), tf_keras=True, is_exact=False)
+KERAS_3 = Era((3, 0, 0), is_exact=False)
+# What each minor version of Keras 3 began to write.
+_KERAS_3_SIGNS = {
+    4: '"DTypePolicy"|"NotEqual"',
+    9: '"ragged"',
+    13: '"optional"|"quantization_config"',
+    15: '"input_axes"',
+}
+_SEQUENCE_LAYERS = ("GRU", "LSTM", "SimpleRNN", "RNN", "Bidirectional", "TimeDistributed")
 _DEPENDS_ON_ERA = re.compile(r'"hard_sigmoid"|"mask_zero": true|"Masking"|"mask": [\[{]')
 
 
@@ -28,8 +38,19 @@ def era_of_architecture(entry: dict[str, Any]) -> Era | None:
         return parse_stamp(str(stamp), entry.get("backend"))
     text = json.dumps(entry)
     if re.search(r'"__keras_tensor__"|"batch_shape"|"DTypePolicy"|"keras\.src\.models', text):
-        return KERAS_3
+        minor = max([0, *(minor for minor, sign in _KERAS_3_SIGNS.items() if re.search(sign, text))])
+        is_newer = minor == 15 and '"build_input_shape"' not in text and not _hands_masks_on(entry)
+        return replace(KERAS_3, version=(3, minor + is_newer, 0))
     return SOME_TF_KERAS if '"time_major"' in text else None
+
+
+def _hands_masks_on(entry: dict[str, Any]) -> bool:
+    """Whether a functional model records a mask behind a sequence layer, which from Keras 3.16 on drops it."""
+    layers = entry["config"].get("layers", [])
+    sequence_layers = {layer.get("name") for layer in layers if layer["class_name"] in _SEQUENCE_LAYERS}
+    nodes = [node for layer in layers for node in layer.get("inbound_nodes", [])]
+    masked = [leaves(node["args"]) for node in nodes if any(leaves(node["kwargs"].get("mask")))]
+    return any(sequence_layers.intersection(arguments) - {None} for arguments in masked)
 
 
 def unstamped_era(entry: dict[str, Any]) -> Era:

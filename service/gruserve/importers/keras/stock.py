@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from gruserve.bundle import Array
 from gruserve.graph.saved import SavedLayer
 
 MODELS = frozenset({"Sequential", "Model", "Functional"})
@@ -116,3 +117,11 @@ def needs_code(layer: SavedLayer) -> str:
         f"layer {layer.name!r} ({layer.class_name}) {problem}; give --custom-objects FILE.py that defines "
         f"CUSTOM_OBJECTS = {{{key!r}: its {'class' if layer.custom else 'function'}}}"
     )
+
+
+def weights_in(layer: SavedLayer) -> tuple[Array, ...]:
+    return tuple(weight for part in every_layer([layer]) for weight in part.weights)
+
+
+def title(layer: SavedLayer) -> str:
+    return f"layer {layer.name!r} ({layer.class_name})"

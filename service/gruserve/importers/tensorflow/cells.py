@@ -1,4 +1,4 @@
-"""A recurrent Keras layer taken apart: its cell, and the rules by which the layer runs it over frames."""
+"""A recurrent Keras layer taken apart: its initial state, and one step of its cell."""
 
 import inspect
 from dataclasses import dataclass
@@ -6,7 +6,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from gruserve.graph.saved import Era
 from gruserve.importers.keras.values import leaves
 from gruserve.importers.tensorflow.user_objects import is_keras_3, keras_of
 
@@ -16,11 +15,6 @@ class Recurrence:
     """live: a built RNN layer that has its weights."""
 
     live: Any
-    era: Era
-
-    @property
-    def outputs_state_when_masked(self) -> bool:
-        return not self.era.tf_keras and self.era.version < (2, 2, 5)
 
     def initial_state(self, frames: Any) -> list[Any]:
         """frames: [batch, time, ...]"""

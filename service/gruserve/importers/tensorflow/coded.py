@@ -11,19 +11,18 @@ import tensorflow as tf
 
 from gruserve.bundle import Array, Origin
 from gruserve.errors import Refusal
-from gruserve.graph.program import Reference
 from gruserve.graph.saved import Era, Network, Ref, SavedCall, SavedInput, SavedKeras, SavedLayer
 from gruserve.importers.keras.assembly import WRONG_ARCHITECTURE, Weights, place_weights
 from gruserve.importers.keras.documents import reading
-from gruserve.importers.keras.era import KERAS_3, SOME_TF_KERAS, describe
+from gruserve.importers.keras.era import describe, parse_stamp
 from gruserve.importers.keras.stock import every_layer
 from gruserve.importers.keras.topology import read_layer
 from gruserve.importers.keras.values import leaves, plain_config
 from gruserve.importers.request import Imported, Request
 from gruserve.importers.tensorflow.capture import Capture, plain_settings
 from gruserve.importers.tensorflow.filling import fill, fill_in_order, own_variables
-from gruserve.importers.tensorflow.reference import references_for, title_of
-from gruserve.importers.tensorflow.user_objects import is_keras_3, keras_of, written_for
+from gruserve.importers.tensorflow.reference import has_masks, if_comparable, references_for
+from gruserve.importers.tensorflow.user_objects import keras_of, written_for
 from gruserve.importers.tensorflow.workshop import Workshop, workshop_for
 from gruserve.importers.user_code import blamed_on, call_architecture
 
@@ -42,7 +41,8 @@ def import_from_function(request: Request, format_name: str, weights: Weights, s
     keras = keras_of(model)
     if keras is None or not isinstance(model, keras.Model):
         raise Refusal(f"{file}:{function} returned a {type(model).__name__}; {request.source} needs a Keras model")
-    era = stamp or (KERAS_3 if is_keras_3(keras) else SOME_TF_KERAS)
+    installed = replace(parse_stamp(keras.__version__), is_exact=False)
+    era = stamp if stamp and (stamp.is_exact or stamp.major != installed.major) else installed
     workshop = workshop_for(request, era)
     workshop.keras = keras
     origin = Origin(format_name, describe(era))
@@ -60,8 +60,15 @@ def import_from_function(request: Request, format_name: str, weights: Weights, s
         _stop_carrying_state(model)
         place_weights(request, weights, network, era)
         imported = Imported(origin, SavedKeras(network, era), references_for(network, workshop))
+    network = cast(SavedKeras, imported.model).network
     if stamp is None:
-        _check_version_is_clear(request, cast(SavedKeras, imported.model).network, file)
+        _check_version_is_clear(request, network, file)
+    if era.major == 3 and not era.is_exact and has_masks(network):
+        warning = (
+            f"{request.source} doesn't say which Keras 3 wrote it, so masks follow Keras {keras.__version__}; "
+            "if it was another, give the JSON that it wrote with model.to_json() as --architecture"
+        )
+        return replace(imported, warnings=(warning,))
     return imported
 
 
@@ -98,7 +105,7 @@ def _recover(
         return [np.asarray(output) for output in leaves(model(tf.nest.pack_sequence_as(example, tensors)))]
 
     has_text = any(layer.class_name == "TextVectorization" for layer in every_layer(network.layers))
-    references = [Reference(title_of(workshop), run)] if workshop.keeps_the_rules and not has_text else []
+    references = [] if has_text else if_comparable(network, workshop, run)
     return Imported(origin, SavedKeras(network, workshop.era), references)
 
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 from gruserve.bundle import Array
 from gruserve.errors import Refusal
 from gruserve.graph.saved import SavedLayer
+from gruserve.importers.keras.stock import title
 from gruserve.importers.keras.tree_weights import natural_order, snake_case
 from gruserve.importers.tensorflow.user_objects import keras_of
 
@@ -29,14 +30,14 @@ def _fill_by_path(layer: SavedLayer, live: Any, by_path: dict[str, Array]) -> No
     pairs = _by_attributes(layer, live, by_path) if _is_tree(by_path) else _by_tracking(layer, live, by_path)
     filled = {id(variable) for variable, _ in pairs} | set(map(id, _metric_variables(live)))
     if missing := [_name(variable) for variable in live.weights if not filled & {id(variable), id(_held(variable))}]:
-        raise Refusal(f"the checkpoint holds no values for {', '.join(missing[:6])} of {_title(layer)}; {_WAY_OUT}")
+        raise Refusal(f"the checkpoint holds no values for {', '.join(missing[:6])} of {title(layer)}; {_WAY_OUT}")
     _assign(layer, pairs)
 
 
 def fill_in_order(layer: SavedLayer, variables: list[Any]) -> None:
     if len(variables) != len(layer.weights):
         raise Refusal(
-            f"the checkpoint holds {len(layer.weights)} weights for {_title(layer)}, "
+            f"the checkpoint holds {len(layer.weights)} weights for {title(layer)}, "
             f"but its code makes {len(variables)}; {_WAY_OUT}"
         )
     _assign(layer, list(zip(variables, layer.weights, strict=True)))
@@ -53,7 +54,7 @@ def _assign(layer: SavedLayer, pairs: list[tuple[Any, Array]]) -> None:
     for variable, value in pairs:
         if tuple(variable.shape) != value.shape:
             raise Refusal(
-                f"weight {_name(variable)} of {_title(layer)} has shape {tuple(variable.shape)}, "
+                f"weight {_name(variable)} of {title(layer)} has shape {tuple(variable.shape)}, "
                 f"but the checkpoint holds {value.shape}; {_WAY_OUT}"
             )
         variable.assign(value)
@@ -115,12 +116,8 @@ def _metric_variables(live: Any) -> list[Any]:
 
 
 def _left_over(layer: SavedLayer, path: str) -> Refusal:
-    return Refusal(f"the checkpoint's weights at {path!r} have no place in {_title(layer)}; {_WAY_OUT}")
+    return Refusal(f"the checkpoint's weights at {path!r} have no place in {title(layer)}; {_WAY_OUT}")
 
 
 def _name(variable: Any) -> str:
     return repr(getattr(variable, "path", variable.name))
-
-
-def _title(layer: SavedLayer) -> str:
-    return f"layer {layer.name!r} ({layer.class_name})"

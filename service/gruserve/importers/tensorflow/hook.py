@@ -2,25 +2,30 @@
 
 from typing import Any
 
+from gruserve.errors import NotOnnx, Refusal, Unsupported
 from gruserve.frameworks import require
-from gruserve.graph.calls import Reading, Signal
+from gruserve.graph.calls import Call, Signal
 from gruserve.graph.program import Program
-from gruserve.graph.saved import SavedKeras, SavedLayer
+from gruserve.graph.saved import SavedKeras
 from gruserve.importers.keras.assembly import framework_for
+from gruserve.importers.keras.stock import every_layer, is_code
 from gruserve.importers.request import Request
 
 
-def trace(
-    request: Request, reading: Reading, layer: SavedLayer, args: tuple[Any, ...], kwargs: dict[str, Any], why: str
-) -> list[Signal]:
-    """The outputs of a call that no op of ours can make. `why` says why not, if the layer is a stock one."""
-    if layer.live is None:
-        problem = f"has no built-in conversion ({why})" if why else "has no built-in conversion"
-        require(framework_for(reading.era), f"layer {layer.name!r} ({layer.class_name}) {problem}; tracing it")
-    from gruserve.importers.tensorflow.tracing import trace_call
-    from gruserve.importers.tensorflow.workshop import workshop_for
+def trace(call: Call, kwargs: dict[str, Any], request: Request, why: str) -> list[Signal]:
+    """The outputs of a call that no op of ours can make, for the reason `why`."""
+    is_stock = not any(map(is_code, every_layer([call.layer])))
+    try:
+        if call.layer.live is None:
+            require(framework_for(call.era), "tracing it instead")
+        from gruserve.importers.tensorflow.tracing import trace_call
+        from gruserve.importers.tensorflow.workshop import workshop_for
 
-    return trace_call(workshop_for(request, reading.era), reading, layer, args, kwargs)
+        return trace_call(workshop_for(request, call.era), call, kwargs)
+    except NotOnnx:
+        raise
+    except Refusal as error:
+        raise Unsupported(f"{why}; {error}" if is_stock and why not in str(error) else str(error)) from error
 
 
 def saved_model_fallback(request: Request, model: SavedKeras) -> Program:

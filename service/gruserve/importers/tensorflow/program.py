@@ -18,6 +18,7 @@ from gruserve.importers.tensorflow.fingerprint import fingerprint
 from gruserve.importers.tensorflow.reference import zeros_for
 from gruserve.importers.tensorflow.workshop import Workshop, is_recurrent, split_recurrent_inputs
 from gruserve.importers.user_code import blamed_on
+from gruserve.ops.recurrent.layers import _outputs_state_when_masked
 
 _ROWS = (3, 2)
 _FRAMES = (23, 19)
@@ -42,7 +43,7 @@ class _Run:
         frames, name = use.args[0], self._unused(layer.name)
         mask = leaves(use.kwargs.get("mask"))[0]
         mask = getattr(frames, "_keras_mask", None) if mask is None else mask
-        recurrence = Recurrence(layer.live, self.workshop.era)
+        recurrence = Recurrence(layer.live)
         given = use.kwargs.get("initial_state")
         state = self._resume(name, recurrence.initial_state(frames) if given is None else leaves(given))
         sequence, last, state = self._scan(recurrence, name, frames, mask, state, use.kwargs.get("constants") or [])
@@ -76,7 +77,7 @@ class _Run:
         def step(carry: tuple[Any, list[Any]], now: tuple[Any, Any]) -> tuple[Any, list[Any]]:
             output, following = recurrence.step(now[0], carry[1], constants)
             if mask is not None:
-                instead = carry[1][0] if recurrence.outputs_state_when_masked else carry[0]
+                instead = carry[1][0] if _outputs_state_when_masked(self.workshop.era, False) else carry[0]
                 output = _choose(now[1], output, instead if repeats else tf.zeros_like(output))
                 following = [_choose(now[1], new, old) for new, old in zip(following, carry[1], strict=True)]
             return tf.ensure_shape(output, carry[0].shape), [

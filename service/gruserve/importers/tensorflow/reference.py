@@ -1,5 +1,7 @@
 """Keras's own answers for a saved network, where today's Keras follows the rules of the one that wrote it."""
 
+from collections.abc import Callable
+
 import numpy as np
 import tensorflow as tf
 
@@ -8,17 +10,17 @@ from gruserve.errors import Refusal
 from gruserve.graph.program import Reference
 from gruserve.graph.saved import Network, SavedInput
 from gruserve.importers.keras.stock import every_layer
+from gruserve.importers.keras.values import leaves
 from gruserve.importers.tensorflow.workshop import Workshop
 
 TRIAL_FRAMES = 32
+_TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2}
 
 
 def references_for(network: Network, workshop: Workshop) -> list[Reference]:
     """There is none if Keras can't run the network on a CPU, as with CuDNN layers."""
-    layers = every_layer(network.layers)
-    if not workshop.keeps_the_rules or any(item.shape is None for item in network.inputs):
-        return []
-    if any(layer.class_name.startswith("CuDNN") for layer in layers):
+    has_cudnn = any(layer.class_name.startswith("CuDNN") for layer in every_layer(network.layers))
+    if has_cudnn or any(item.shape is None for item in network.inputs):
         return []
 
     def run(inputs: list[Array]) -> list[Array]:
@@ -28,11 +30,24 @@ def references_for(network: Network, workshop: Workshop) -> list[Reference]:
         run([zeros_for(item) for item in network.inputs])
     except Refusal:
         return []
-    return [Reference(title_of(workshop), run)]
+    return if_comparable(network, workshop, run)
 
 
-def title_of(workshop: Workshop) -> str:
-    return f"{workshop.keras.__name__.replace('_', '-')} {workshop.keras.__version__}"
+def if_comparable(network: Network, workshop: Workshop, run: Callable[[list[Array]], list[Array]]) -> list[Reference]:
+    if not workshop.keeps_the_rules(has_masks(network)):
+        return []
+    dtypes = {str(getattr(layer.live, "compute_dtype", "")) for layer in every_layer(network.layers)}
+    tolerance = next((_TOLERANCES[dtype] for dtype in _TOLERANCES if dtype in dtypes), None)
+    return [
+        Reference(f"{workshop.keras.__name__.replace('_', '-')} {workshop.keras.__version__}", run, tolerance=tolerance)
+    ]
+
+
+def has_masks(network: Network) -> bool:
+    layers = every_layer(network.layers)
+    networks = [network, *(layer.network for layer in layers if layer.network)]
+    is_given = any(any(leaves(call.kwargs.get("mask"))) for each in networks for call in each.calls)
+    return is_given or any(layer.class_name == "Masking" or layer.config.get("mask_zero") for layer in layers)
 
 
 def zeros_for(item: SavedInput) -> Array:

@@ -86,6 +86,8 @@ class _Vetting:
             return None
         if _INITIALIZER.fullmatch(key) and value is not None:
             return "zeros"
+        if key == "dtype" and isinstance(value, str) and value.endswith("float16"):
+            return "float32"
         if isinstance(value, list):
             return [self.value(item) for item in value]
         if isinstance(value, str) and key.endswith("activation") and not self._layer.custom:
@@ -103,7 +105,7 @@ class _Vetting:
         if name in _PLAIN_VALUES:
             return {key: self.value(item) for key, item in entry.items() if key in ("class_name", "config", "items")}
         if name in _POLICIES:
-            return str(entry["config"]["name"])
+            return self.value(str(entry["config"]["name"]), "dtype")
         if name == "function":
             is_stock = str(entry.get("module")).partition(".")[0] in ("keras", "tf_keras", "tensorflow")
             return self._function(config, is_stock or entry.get("module") == "builtins")

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from gruserve.errors import Refusal
 from gruserve.graph.saved import Era, Network, Ref, SavedCall, SavedLayer
+from gruserve.importers.keras.era import parse_stamp
 from gruserve.importers.keras.stock import RECURRENT, needs_code, parts_of
 from gruserve.importers.keras.values import leaves, substitute
 from gruserve.importers.request import Request
@@ -35,12 +36,12 @@ class Workshop:
         self.filled: set[SavedLayer] = set()
         self.traced: dict[tuple[SavedLayer, str, Any], Any] = {}
 
-    @property
-    def keeps_the_rules(self) -> bool:
-        """Whether this Keras computes as the one that wrote the checkpoint did. Masks settled with TensorFlow 2."""
+    def keeps_the_rules(self, with_masks: bool) -> bool:
+        """Whether this Keras computes as the one that wrote the checkpoint did. Keras 3 keeps changing its masks."""
         if is_keras_3(self.keras):
-            return self.era.major == 3
-        return self.era.tf_keras and (self.era.version >= (2, 3, 0) or not self.era.is_exact)
+            is_same = self.era.version[:2] == parse_stamp(self.keras.__version__).version[:2]
+            return self.era.major == 3 and (is_same or not with_masks)
+        return self.era.major == 2 and (not with_masks or (self.era.tf_keras and self.era.version >= (2, 3)))
 
     def code_digest(self) -> str:
         """Of the user's source files, whatever their line endings."""
