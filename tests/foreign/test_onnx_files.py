@@ -66,7 +66,8 @@ def test_a_scan_gives_what_onnxruntimes_fused_node_gives(op, gates, settings):
     model = graph(
         "float[T,N,3] x, int32[N] n", "float y, float h",
         f"y, h = {op}<hidden_size=4, {settings}>(x, W, R, B, n, H{rest})",
-        W=(ways, 4 * gates, 3), R=(ways, 4 * gates, 4), B=(ways, 8 * gates), H=(ways, 4, 4), C=(ways, 4, 4), P=(ways, 12),
+        W=(ways, 4 * gates, 3), R=(ways, 4 * gates, 4), B=(ways, 8 * gates),
+        H=(ways, 4, 4), C=(ways, 4, 4), P=(ways, 12),
     )  # fmt: skip
     arrays = [random(6, 4, 3), np.int32([6, 2, 0, 1])]
     wanted = run_onnx(model, *arrays)

@@ -79,7 +79,8 @@ BODIES = [
     "z, y = Loop<body = l (int64 i, bool go, float v) => (bool on, float w, float o)"
     ' { on = Less(i, one) w = Add(v, x) o = Neg(w) }>("", yes, x)',
     "z, y = Scan<num_scan_inputs=1, scan_input_axes=[1], scan_output_axes=[-1], scan_input_directions=[1], body = s"
-    " (float[] v, float[] f) => (float[] w, float[] o) { m = ReduceSum<keepdims=0>(f, {0}) w = Add(v, m) o = Mul(f, w) }>(V, x)",
+    " (float[] v, float[] f) => (float[] w, float[] o)"
+    " { m = ReduceSum<keepdims=0>(f, {0}) w = Add(v, m) o = Mul(f, w) }>(V, x)",
 ]
 
 

@@ -93,8 +93,8 @@ class _Pass:
         zeros = outer.op("Expand", outer.constant(0, self.dtype), outer.shape(outer.length(frames, 1), self.units))
         starts = [self._input(index) or zeros for index in ((5, 6) if self.node.op_type == "LSTM" else (5,))]
         before = [body.takes(self.dtype) for _ in starts]
-        cell = {"GRU": self._gru, "LSTM": self._lstm, "RNN": self._rnn}[self.node.op_type]
-        after = cell(body.takes(self.dtype), *before)
+        cells: dict[str, Callable[..., list[str]]] = {"GRU": self._gru, "LSTM": self._lstm, "RNN": self._rnn}
+        after = cells[self.node.op_type](body.takes(self.dtype), *before)
         output = after[0]
         if lengths := slot(self.node.input, 4):
             lengths = outer.unsqueeze(outer.cast(lengths, np.int64), 1)

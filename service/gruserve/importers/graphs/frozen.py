@@ -13,6 +13,7 @@ from gruserve.importers.onnx.bench import Source
 from gruserve.importers.onnx.file import MAX_BYTES
 
 _NEVER_OUTPUTS = ("Const", "NoOp", "Placeholder", "PlaceholderWithDefault", "Assert", "Exit", "Switch", "Assign")
+_LISTS = ("TensorListReserve", "TensorListFromTensor", "TensorArrayV", "TensorArrayScatter")
 
 
 def read_message(file: Path, message: Any) -> Any:
@@ -46,7 +47,7 @@ def _loose_ends(file: Path, graph: Any) -> list[str]:
     read = {node_name(name) for node in graph.node for name in node.input}
     loops = tuple(f"{node.name}/" for node in graph.node if node.op in ("While", "StatelessWhile"))
     ends = [node for node in graph.node if node.name not in read and node.op not in _NEVER_OUTPUTS]
-    if names := [node.name for node in ends if not node.name.startswith(loops)]:
+    if names := [node.name for node in ends if not node.name.startswith(loops) and not node.op.startswith(_LISTS)]:
         return names
     raise Refusal(f"{file} has no node that looks like an output; name one with --outputs")
 

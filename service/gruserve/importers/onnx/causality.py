@@ -54,9 +54,9 @@ def obstacles(flow: Flow, longer: Trace, time: list[Place]) -> Iterator[str]:
 
 
 def _recurrent_obstacles(flow: Flow, node: NodeProto, recurrence: Recurrence, timed: list[str]) -> Iterator[str]:
-    if recurrence.fused and (lengths := slot(node.input, 4)):
-        if lengths in flow.data or flow.trace[lengths].fill != flow.shape(node.input[0])[0]:
-            yield f"{title(node)} takes sequence_lens, which count from the start of a whole sequence"
+    lengths = slot(node.input, 4) if recurrence.fused else ""
+    if lengths and (lengths in flow.data or flow.trace[lengths].fill != flow.shape(node.input[0])[0]):
+        yield f"{title(node)} takes sequence_lens, which count from the start of a whole sequence"
     if set(timed) & set(recurrence.whole):
         yield f"{title(node)} reads the whole sequence at each frame"
 

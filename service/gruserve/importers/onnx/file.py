@@ -32,7 +32,7 @@ def read_model(file: Path) -> ModelProto:
     if budget < 0:
         raise Refusal(f"it is larger than the limit of {MAX_BYTES} bytes")
     try:
-        model = ModelProto.FromString(file.read_bytes())
+        model: ModelProto = ModelProto.FromString(file.read_bytes())
     except DecodeError as error:
         raise Refusal(f"it is damaged, or nested too deeply ({error}); copy or export it again") from error
     if not (model.graph.node and model.graph.output and model.opset_import):

@@ -132,7 +132,7 @@ class _Fitter:
         return any(
             size > 0 and groups.intersection(flow.groups(track))
             for node in reshapes
-            for size, track in zip(np.ravel(flow.trace[node.input[1]].value), flow.of(node.output[0]), strict=True)
+            for size, track in zip(np.asarray(flow.trace[node.input[1]].value), flow.of(node.output[0]), strict=True)
         )
 
     def _why_not_batching(self, fitted: Fitted) -> str | None:

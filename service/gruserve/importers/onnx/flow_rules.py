@@ -274,7 +274,9 @@ def _unknown(call: Call) -> list[Track]:
 
 
 _BY_RULE: dict[Callable[[Call], list[Track]], str] = {
-    _elementwise: "Add Sub Pow Mod Min Max Sum Mean Where Equal Less LessOrEqual Greater GreaterOrEqual And Or Xor PRelu",
+    _elementwise: (
+        "Add Sub Pow Mod Min Max Sum Mean Where Equal Less LessOrEqual Greater GreaterOrEqual And Or Xor PRelu"
+    ),
     _scale: "Mul Div",
     _first_only: (
         "Abs Acos Acosh Asin Asinh Atan Atanh BatchNormalization Cast CastLike Ceil Celu Clip Cos Cosh "

@@ -149,7 +149,7 @@ class _Stepper:
         if not self.batches:
             self.carried = [(self._stacked(one), self._stacked(other)) for one, other in carried]
             rows |= {port.name: Along(port, 0, False) for pair in self.carried for port in pair}
-            model = scanned(model, *([rows[p.name] for p in side] for side in (source.inputs, source.outputs)))
+            model = scanned(model, [rows[p.name] for p in source.inputs], [rows[p.name] for p in source.outputs])
         self.fitted = Fitted(
             scanned(model, taken, given, self.carried),
             inputs=[each.port for each in taken],

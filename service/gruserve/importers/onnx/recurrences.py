@@ -80,7 +80,8 @@ def _loop(node: NodeProto, trace: Trace) -> Recurrence | None:
             carried.append((index, index - 2))
     outside |= {name: name for name in reads(node) if name not in {value.name for value in body.input}}
 
-    sequences, whole, counted = [], [], []
+    sequences, counted = [], []
+    whole: list[str] = []
     for child in _children_that_read_values(body):
         sources = [outside.get(origin(name), "") for name in reads(child)]
         counter = origin(slot(child.input, 1), _SAME_NUMBER)

@@ -150,7 +150,7 @@ def _name_recurrent_nodes(model: ModelProto) -> None:
 
 
 def _element_types(model: ModelProto) -> dict[str, int]:
-    types = {}
+    types: dict[str, int] = {}
     for graph in edit.all_graphs(shape_inference.infer_shapes(model).graph):
         types |= {value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.value_info)}
         types |= {tensor.name: tensor.data_type for tensor in graph.initializer}

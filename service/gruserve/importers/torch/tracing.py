@@ -111,9 +111,11 @@ class _ValuesIntoPython(torch.overrides.TorchFunctionMode):  # type: ignore[misc
         if any(id(tensor) in self.from_inputs for _, tensor in _leaves([args, kwargs], "")):
             self.from_inputs |= {id(tensor): tensor for _, tensor in _leaves(result, "")}
             caller = traceback.extract_stack(limit=2)[0]
-            if getattr(function, "__name__", "") in _INTO_PYTHON and not (caller.line or "").startswith("assert "):
-                if not Path(caller.filename).is_relative_to(_TORCH_FOLDER):
-                    self.found = self.found or f"{caller.filename}, line {caller.lineno}"
+            only_checks = (caller.line or "").startswith("assert ") or Path(caller.filename).is_relative_to(
+                _TORCH_FOLDER
+            )
+            if getattr(function, "__name__", "") in _INTO_PYTHON and not only_checks:
+                self.found = self.found or f"{caller.filename}, line {caller.lineno}"
         return result
 
 
