@@ -56,7 +56,7 @@ def take_frames(b: Lowering, x: str, indices: str) -> str:
 
 
 def first_index(b: Lowering, source: Length, result: Length, start: int, stride: int) -> str:
-    """int64 [batch, 1]: where in this call's source frames its first result lies, if result j is at start + j*stride."""
+    """int64 [batch, 1]: where this call's first result lies in its source frames. Result j is at start + j*stride."""
     position = b.op("Add", b.op("Mul", progress(b, result).before, b.ints(stride)), b.ints(start))
     return b.op("Sub", position, progress(b, source).before)
 

@@ -126,9 +126,9 @@ def same(one: Dim, other: Dim) -> Dim:
         raise IsBatch(lengths[0])
     if BATCH in (one, other) or not lengths:
         raise Unsupported(f"it joins an axis of length {one!r} with one of length {other!r}")
-    if len({(length.first, length.stride, length.recipe) for length in lengths}) == 1:
-        if len(lengths) == 2 and not lengths[0].recipe:
-            raise MustBeEqual(*lengths)
+    paces = [(length.first, length.stride) for length in lengths if not length.recipe]
+    if len(paces) == 2 and paces[0] == paces[1]:
+        raise MustBeEqual(*lengths)
     raise MustBeFixed(*lengths)
 
 

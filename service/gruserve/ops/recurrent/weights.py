@@ -1,7 +1,5 @@
 """From the arrays in a file to a cell. Where they contradict the config, the arrays are right."""
 
-from typing import cast
-
 import numpy as np
 
 from gruserve.bundle import Array
@@ -16,7 +14,7 @@ _KERAS_1_GATES = {"GRU": (0, 1, 2), "LSTM": (0, 2, 1, 3)}
 
 def kind_of(layer: SavedLayer) -> Kind | None:
     name = layer.class_name.removeprefix("CuDNN").removesuffix("Cell")
-    return cast(Kind, name) if name in GATES and not layer.custom else None
+    return name if name in GATES and not layer.custom else None
 
 
 def read_cell(call: Call, layer: SavedLayer, config: Config, kind: Kind) -> Cell:
@@ -57,8 +55,8 @@ def read_cell(call: Call, layer: SavedLayer, config: Config, kind: Kind) -> Cell
         )
     default_gate = "sigmoid" if names_cudnn or kind == "SimpleRNN" or call.era.version >= (2, 3) else "hard_sigmoid"
     gate = activation("recurrent_activation", "inner_activation", default=default_gate)
-    biases = (bias[0], bias[1]) if bias.ndim == 2 else (bias, None)
-    return Cell(kind, kernel, recurrent_kernel, *biases, activation("activation", default="tanh"), gate)
+    first, second = (bias[0], bias[1]) if bias.ndim == 2 else (bias, None)
+    return Cell(kind, kernel, recurrent_kernel, first, second, activation("activation", default="tanh"), gate)
 
 
 def _arrays(layer: SavedLayer, kind: Kind, units: int, dtype: str) -> tuple[Array, Array, Array | None]:
