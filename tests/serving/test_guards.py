@@ -159,6 +159,24 @@ def test_pipelined_requests_are_answered_in_order(server):
         assert re.findall(rb'"step":(\d)', read_all(connection)) == [b"0", b"1", b"2", b"3", b"4"]
 
 
+def test_an_offer_to_upgrade_to_http2_is_declined_and_the_body_read(server):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAEAAEAAAAIAAAAB"}
+    assert_close(server.post("/predict", PREDICT, offer).body["outputs"]["y"], [gru(X)])
+
+
+def test_headers_without_end_are_cut_off(server):
+    with socket.create_connection(("127.0.0.1", server.port), PATIENCE_S) as connection, pytest.raises(ConnectionError):
+        connection.sendall(b"POST /predict HTTP/1.1\r\n")
+        for _ in range(10_000):
+            connection.sendall(b"Padding: " + b"x" * 10_000 + b"\r\n")
+
+
+def test_a_message_may_come_in_fragments(server):
+    with server.socket(server.session() + "/stream") as stream:
+        stream.send([X[:1].tobytes(), b"", X[1:].tobytes()])
+        assert_close(read_reply(stream.recv())[1], gru(X))
+
+
 def test_a_client_that_goes_away_leaves_a_whole_step_or_none(server):
     session = server.session()
     request = raw_request(session + "/steps", to_json({"inputs": X[:2]}))

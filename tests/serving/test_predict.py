@@ -189,7 +189,7 @@ def test_concurrent_requests_good_and_bad_each_get_their_own_answer(server):
 def test_long_work_is_sliced_without_changing_its_answer(server, monkeypatch, model):
     runs = []
     run = Model.run
-    monkeypatch.setattr(Model, "seconds", lambda self, rows, frames: rows * frames * batches.SLICE_S / 200)
+    monkeypatch.setattr(Model, "seconds", lambda self, rows, frames: rows * frames * batches.SLICE_S / 10)
     monkeypatch.setattr(Model, "run", lambda self, feeds: runs.append(1) or run(self, feeds))
     x = frames(70, 11)
     ids, gain = np.arange(770).reshape(70, 11) % 5, x[:, 0, :2].astype(float)
@@ -226,6 +226,15 @@ def test_a_binary_body_carries_tensors_and_state(server, length):
     assert_close(y[1, :6], gru(x[1, :6], h=h[1:]))
     assert_close(y[1, -1], gru(x[1, -300:], h=h[1:])[-1])
     assert_close(values[-8:].reshape(2, 4), y[:, -1])
+
+
+def test_binary_bodies_with_the_same_header_are_each_read_and_checked(server):
+    header = {"model": "gru", "inputs": [1, 5, 3]}
+    for seed in range(3):
+        x = frames(1, 5, seed)
+        assert_close(split_binary(server.post("/predict", binary_body(header, x), BINARY).body)[1], gru(x[0]).ravel())
+        for bad in x * np.nan, x[:, :4]:
+            assert server.post("/predict", binary_body(header, bad), BINARY).problem == (422, "bad_input")
 
 
 @pytest.mark.parametrize(

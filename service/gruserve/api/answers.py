@@ -12,6 +12,8 @@ from gruserve.engine.batches import Batch
 from gruserve.engine.codec import Codec
 from gruserve.sessions.step import UNNUMBERED, Step
 
+MAX_PLANS = 64
+
 
 def is_binary(content_type: str) -> bool:
     return content_type.partition(";")[0].strip().lower() == binary.MEDIA_TYPE
@@ -26,12 +28,19 @@ async def predict_json(service: Service, chunks: Sequence[bytes]) -> list[bytes]
 async def predict_binary(service: Service, chunks: Sequence[bytes]) -> list[bytes]:
     small = sum(map(len, chunks)) <= SMALL_BODY_BYTES
     body = b"".join(chunks) if small else await asyncio.to_thread(b"".join, chunks)
-    header, start = binary.read_header(body)
-    request = requests.read_head(header, PredictRequest)
-    model = await service.choose(request)
-    codec = service.versions.codec(model)
-    arguments = header, body, start, codec
-    batches = _read_binary(*arguments) if small else await asyncio.to_thread(_read_binary, *arguments)
+    head = binary.head_of(body)
+    plan = service.plans.get(head)
+    if plan is not None and plan.size == len(body) and plan.model is service.catalog.current(plan.request.model):
+        model, codec, request, batches = plan.model, plan.codec, plan.request, [plan.batch_of(body)]
+    else:
+        header = requests.parse_json(head[binary.HEADER_SIZE.size :])
+        request = requests.read_head(header, PredictRequest)
+        model = await service.choose(request)
+        codec = service.versions.codec(model)
+        arguments = header, body, len(head), codec
+        batches = _read_binary(*arguments) if small else await asyncio.to_thread(_read_binary, *arguments)
+        if small and not request.state and not codec.scaled and len(service.plans) < MAX_PLANS:
+            service.plans[head] = binary.Plan(model, codec, request, batches[0], len(head))
     prediction = await service.run(model, codec, batches, with_state=bool(request.return_state))
     return binary.predict_reply(prediction.as_reply())
 

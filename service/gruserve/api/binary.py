@@ -9,10 +9,11 @@ import numpy as np
 import orjson
 
 from gruserve.api.problems import problem_of
-from gruserve.api.requests import parse_json
+from gruserve.api.schemas import PredictRequest
 from gruserve.bundle import Array, Tensor
-from gruserve.engine.batches import Rows
+from gruserve.engine.batches import Batch, Rows
 from gruserve.engine.codec import Codec
+from gruserve.engine.model import Model
 from gruserve.errors import BadInput, TooLarge
 from gruserve.sessions.step import UNNUMBERED, Step
 
@@ -63,14 +64,37 @@ def stream_reply(steps: Sequence[Step]) -> bytes:
     return struct.pack(f"<{2 + 2 * count}I", count, 0, *statuses, *map(len, filled)) + b"".join(filled)
 
 
-def read_header(body: bytes) -> tuple[Any, int]:
-    """The JSON at the start of a body, and where its tensors start."""
+class Plan:
+    """How a body without state was read. Of another with the same head, only the values need checking."""
+
+    def __init__(self, model: Model, codec: Codec, request: PredictRequest, first: Batch, start: int) -> None:
+        self.model, self.codec, self.request = model, codec, request
+        self._rows, self._frames = first.rows, first.frames
+        self._zeros = {tensor.name: first.feeds[tensor.name] for tensor in model.signature.state}
+        self._views = []
+        for tensor in model.signature.inputs:
+            array = first.feeds[tensor.name]
+            check = codec.reader("input", tensor, batched=True).check_values
+            self._views.append((tensor.name, array.shape, array.dtype, start, check))
+            start += array.nbytes
+        self.size = start
+
+    def batch_of(self, body: bytes) -> Batch:
+        feeds = dict(self._zeros)
+        for name, shape, dtype, start, check in self._views:
+            feeds[name] = array = _aligned(np.ndarray(shape, dtype, body, start))
+            check(array)
+        return Batch(feeds, self._rows, self._frames)
+
+
+def head_of(body: bytes) -> bytes:
+    """All that comes before the tensors."""
     size = HEADER_SIZE.unpack_from(body)[0] if len(body) >= HEADER_SIZE.size else 0
     end = HEADER_SIZE.size + size
     if not 0 < size <= MAX_HEADER_BYTES or end > len(body):
         layout = f"its header's size as a uint32 (at most {MAX_HEADER_BYTES}), then that header in JSON"
         raise BadInput(f"a binary body must start with {layout}; for plain JSON, send Content-Type: application/json")
-    return parse_json(body[HEADER_SIZE.size : end]), end
+    return body[:end]
 
 
 def read_tensors(header: dict[str, Any], body: bytes, start: int, codec: Codec) -> dict[str, Any]:
@@ -114,7 +138,10 @@ def _view(role: str, tensor: Tensor, shape: Any, body: bytes, start: int) -> Arr
     if start + size > len(body):
         problem = f"{title} of shape {shape} and dtype {dtype} needs {size} bytes, but {len(body) - start} are left"
         raise BadInput(problem, tensor=tensor.name)
-    array: Array = np.ndarray(shape, dtype, body, start)
+    return _aligned(np.ndarray(shape, dtype, body, start))
+
+
+def _aligned(array: Array) -> Array:
     return array if array.flags.aligned else array.copy()
 
 

@@ -10,6 +10,7 @@ from http import HTTPStatus
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from gruserve.api import answers, binary, problems, replies
@@ -91,6 +92,7 @@ class DirectHttp(HttpToolsProtocol):
         self._count = self._routes.count_step
         self._lines: list[tuple[bytes, bytes]] = []
         self._head_bytes: int | None = None
+        self._plain_head = b""
         self._caller: Caller | None = None
         self._key = ""
         self._chunks: list[bytes] = []
@@ -101,7 +103,16 @@ class DirectHttp(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         within_head = self._head_bytes is not None
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            self.send_400_response("The request is not valid HTTP.")
+        except httptools.HttpParserUpgrade as upgrade:
+            if self._plain_head:
+                self._parse_again(data[upgrade.args[0] :])
+            elif self._should_upgrade():
+                self.handle_websocket_upgrade()
         if within_head and self._head_bytes is not None:
             self._head_bytes += len(data)
             if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
@@ -143,7 +154,11 @@ class DirectHttp(HttpToolsProtocol):
         self.url = url
         for name, value in self._lines:
             super().on_header(name, value)
-        super().on_headers_complete()
+        if parser.should_upgrade() and not self._should_upgrade() and parser.get_method() != b"CONNECT":
+            kept = b"".join(b"%b: %b\r\n" % line for line in self.headers if line[0] != b"upgrade")
+            self._plain_head = b"%b %b HTTP/1.1\r\n%b\r\n" % (parser.get_method(), url, kept)
+        else:
+            super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
         if self._caller is None:
@@ -154,7 +169,8 @@ class DirectHttp(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         caller, chunks, routes = self._caller, self._chunks, self._routes
         if caller is None:
-            super().on_message_complete()
+            if not self._plain_head:
+                super().on_message_complete()
             return
         self._caller, self._chunks = None, []
         if not self._key:
@@ -167,6 +183,12 @@ class DirectHttp(HttpToolsProtocol):
             self._submit([Step(self._key, b"".join(chunks), UNNUMBERED, False, self._step_done, read_json_step)])
         except GruserveError as error:
             self._refuse(error)
+
+    def _parse_again(self, rest: bytes) -> None:
+        """Java's client offers HTTP/2 with an Upgrade header, and the parser would skip the body of such a request."""
+        head, self._plain_head = self._plain_head, b""
+        self.parser = httptools.HttpRequestParser(self)
+        self.data_received(head + rest)
 
     def _step_done(self, step: Step) -> None:
         if step.error is not None:

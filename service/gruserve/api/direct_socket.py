@@ -6,6 +6,7 @@ from collections import deque
 from typing import Any
 
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+from websockets.frames import Frame
 from websockets.http11 import Request
 
 from gruserve.api.channels import Channel
@@ -46,6 +47,14 @@ class DirectSocket(WebSocketsSansIOProtocol):
         else:
             self._unparsed = memoryview(bytes(self._unparsed) + data)
         self._move_on()
+
+    def handle_cont(self, event: Frame) -> None:
+        """One growing buffer, since a list of tiny fragments could outgrow any limit on their total size."""
+        if not isinstance(self.frames[0], bytearray):
+            self.frames[0] = bytearray(self.frames[0])  # type: ignore[call-overload]
+        self.frames[0] += event.data
+        if event.fin:
+            self.send_receive_event_to_app()
 
     def send_receive_event_to_app(self) -> None:
         frames, self.frames = self.frames, []

@@ -121,11 +121,13 @@ async def get_model(name: str, request: Request) -> Response:
     return await respond_json(describe_model(service, service.catalog.current(name)))
 
 
+@router.head("/health/live", include_in_schema=False)
 @router.get("/health/live", tags=["Operations"])
 async def live() -> dict[str, str]:
     return {"status": "live"}
 
 
+@router.head("/health/ready", include_in_schema=False)
 @router.get("/health/ready", tags=["Operations"])
 async def ready() -> dict[str, str]:
     """The server listens only once its models are loaded. It stays ready while the store is down, for /predict."""

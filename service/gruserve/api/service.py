@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from gruserve.api import requests
+from gruserve.api.binary import Plan
 from gruserve.api.bodies import Bodies, Document
 from gruserve.api.metrics import Metrics
 from gruserve.api.schemas import ID_PATTERN, CreateRequest, ForkRequest, PredictRequest, State
@@ -72,6 +73,7 @@ class Service:
             self.store, self.versions, self._scheduler, settings.max_queue, settings.replay_window
         )
         self.sessions = Sessions(self.store, self.stepper)
+        self.plans: dict[bytes, Plan] = {}
         self._predictions: int = 0
         self._stopping = asyncio.Event()
         self._sweeper: asyncio.Task[None] | None = None
@@ -96,6 +98,7 @@ class Service:
 
     async def sweep(self) -> None:
         await self.bodies.sweep()
+        self.plans.clear()
         self.versions.sweep(self.store)
         await self.store.sweep()
 
@@ -117,13 +120,17 @@ class Service:
             raise Overloaded(
                 f"the queue of predictions is at its limit of {self.settings.max_queue}; try again shortly"
             )
+        results: list[Result] = []
+        frames = 0
         self._predictions += 1
         try:
             # One length at a time, so that a request of many lengths takes turns with the others.
-            results: list[Result] = [await self._scheduler.submit(model, batch) for batch in batches]
+            for batch in batches:
+                results.append(await self._scheduler.submit(model, batch))
+                frames += batch.rows * batch.frames
         finally:
             self._predictions -= 1
-        if sum(batch.rows * batch.frames for batch in batches) <= SMALL_RESULT_FRAMES:
+        if frames <= SMALL_RESULT_FRAMES:
             result = codec.gather(batches, results, with_state=with_state)
         else:
             result = await asyncio.to_thread(codec.gather, batches, results, with_state=with_state)

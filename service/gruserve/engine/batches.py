@@ -15,6 +15,8 @@ if TYPE_CHECKING:  # The process that parses large bodies has no use for onnxrun
 
 SLICE_S = 0.025
 ROWS_PER_TIME_SLICE = 64
+# With fewer rows, most of a run goes into reading the weights.
+MIN_ROWS = 8
 
 # An array, or its rows without their batch axis where they differ in length.
 Rows: TypeAlias = Array | list[Array]
@@ -74,7 +76,7 @@ def run_in_slices(model: Model, batch: Batch) -> Generator[None, None, Result]:
     """Yields after each slice, so that the caller can give other work a turn."""
     signature = model.signature
     by_time = _can_slice_time(signature, batch)
-    count = ROWS_PER_TIME_SLICE if by_time else max(1, int(SLICE_S / model.seconds(1, batch.frames)))
+    count = ROWS_PER_TIME_SLICE if by_time else max(MIN_ROWS, int(SLICE_S / model.seconds(1, batch.frames)))
     if not signature.batches or count >= batch.rows:
         return (yield from _run_along_time(model, batch)) if by_time else run(model, batch)
     results = []

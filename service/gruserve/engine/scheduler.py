@@ -8,11 +8,17 @@ from dataclasses import dataclass
 from functools import partial
 
 from gruserve.engine import batches
-from gruserve.engine.batches import SLICE_S, Batch, Result
+from gruserve.engine.batches import Batch, Result
 from gruserve.engine.model import Model
 
 # Work below this stays on the event loop, where it costs less than a hand-over to a thread.
 QUICK_S = 0.002
+# A batch grows up to this. A job that takes longer by itself is long work, and runs in slices.
+STEPS_BATCH_S = 0.05
+PREDICTIONS_BATCH_S = 0.4
+MAX_BATCH_ROWS = 256
+# It takes this many passes of the event loop to write the last run's replies and read what the sockets already hold.
+PASSES_BEFORE_A_TURN = 4
 
 
 @dataclass(slots=True)
@@ -25,7 +31,8 @@ class Job:
 class Lane:
     """Queues of jobs that may share a run, served in turn, and one thread for the runs that aren't quick."""
 
-    def __init__(self, name: str, observe_rows: Callable[[int], None]) -> None:
+    def __init__(self, name: str, batch_s: float, observe_rows: Callable[[int], None]) -> None:
+        self.batch_s = batch_s
         self._queues: dict[Hashable, deque[Job]] = {}
         self._thread = ThreadPoolExecutor(1, f"gruserve-{name}")
         self._observe_rows = observe_rows
@@ -33,11 +40,7 @@ class Lane:
         self._turn_due = False
 
     def add(self, job: Job) -> None:
-        signature = job.model.signature
-        key: Hashable = job.future
-        if signature.batches:
-            feeds = job.batch.feeds
-            key = (job.model, *[_row_shape(feeds[t.name].shape, t.shape.index("batch")) for t in signature.inputs])
+        key = _what_must_match(job)
         if (queue := self._queues.get(key)) is None:
             queue = self._queues[key] = deque()
         queue.append(job)
@@ -49,9 +52,12 @@ class Lane:
     def _ask_for_turn(self) -> None:
         if self._queues and not self._turn_due and not self._thread_busy:
             self._turn_due = True
-            asyncio.get_running_loop().call_soon(self._turn)
+            self._turn(PASSES_BEFORE_A_TURN)
 
-    def _turn(self) -> None:
+    def _turn(self, passes: int) -> None:
+        if passes:
+            asyncio.get_running_loop().call_soon(self._turn, passes - 1)
+            return
         self._turn_due = False
         spent_s = 0.0
         while self._queues and not self._thread_busy and spent_s < QUICK_S:
@@ -72,8 +78,11 @@ class Lane:
         queue = self._queues.pop(key)
         jobs = [queue.popleft()]
         model, rows, frames = jobs[0].model, jobs[0].batch.rows, jobs[0].batch.frames
-        while queue and model.seconds(rows + queue[0].batch.rows, frames) <= SLICE_S:
-            rows += queue[0].batch.rows
+        while queue:
+            more = rows + queue[0].batch.rows
+            if more > MAX_BATCH_ROWS or model.seconds(more, frames) > self.batch_s:
+                break
+            rows = more
             jobs.append(queue.popleft())
         if queue:
             self._queues[key] = queue
@@ -83,7 +92,7 @@ class Lane:
         self._thread_busy = False
         if not running.cancelled():
             _record(jobs, running.result())
-            self._turn()
+            self._ask_for_turn()
 
 
 class Scheduler:
@@ -91,8 +100,8 @@ class Scheduler:
 
     def __init__(self, observe_rows: Callable[[int], None] = lambda rows: None) -> None:
         self._observe_rows = observe_rows
-        self._steps = Lane("steps", observe_rows)
-        self._predictions = Lane("predictions", observe_rows)
+        self._steps = Lane("steps", STEPS_BATCH_S, observe_rows)
+        self._predictions = Lane("predictions", PREDICTIONS_BATCH_S, observe_rows)
         self._long_thread = ThreadPoolExecutor(1, "gruserve-long")
 
     def run_now(self, model: Model, batch: Batch) -> Result:
@@ -101,10 +110,11 @@ class Scheduler:
         return batches.run(model, batch)
 
     def submit(self, model: Model, batch: Batch, *, steps: bool = False) -> asyncio.Future[Result]:
-        if model.seconds(batch.rows, batch.frames) > SLICE_S:
+        lane = self._steps if steps else self._predictions
+        if model.seconds(batch.rows, batch.frames) > lane.batch_s:
             return asyncio.create_task(self._run_long(model, batch))
         job = Job(model, batch, asyncio.get_running_loop().create_future())
-        (self._steps if steps else self._predictions).add(job)
+        lane.add(job)
         return job.future
 
     def close(self) -> None:
@@ -121,8 +131,17 @@ class Scheduler:
         return result
 
 
-def _row_shape(shape: tuple[int, ...], batch_axis: int) -> tuple[int, ...]:
-    return shape[:batch_axis] + shape[batch_axis + 1 :]
+def _what_must_match(job: Job) -> Hashable:
+    """Jobs share a run only if their rows have the same shapes, and never if a tensor has no batch axis."""
+    key: list[Hashable] = [job.model]
+    signature = job.model.signature
+    for tensor in signature.inputs + signature.outputs:
+        if "batch" not in tensor.shape:
+            return job.future
+    for tensor in signature.inputs:
+        shape, axis = job.batch.feeds[tensor.name].shape, tensor.shape.index("batch")
+        key.append(shape[:axis] + shape[axis + 1 :])
+    return tuple(key)
 
 
 def _record(jobs: list[Job], outcomes: list[Result | Exception]) -> None:

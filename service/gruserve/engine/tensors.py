@@ -27,7 +27,8 @@ def kind_of(value: Any) -> str:
 
 
 def is_finite(array: Array) -> bool:
-    return array.dtype.kind not in "fc" or bool(np.isfinite(array).all())
+    # Searching the bytes takes a third of the time of .all() on a small array.
+    return array.dtype.kind not in "fc" or 0 not in np.isfinite(array).tobytes()
 
 
 def check_nesting(value: Any) -> None:

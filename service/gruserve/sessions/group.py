@@ -64,6 +64,7 @@ class Group:
             states = [member[2] for member in members]
         else:
             states = layout.state.unstack(result.state, count)
+        join = b"".join
         for (step, session, _, digest), state, packing, data in zip(members, states, packings, outputs, strict=True):
             step.applied = number = session.step
             step.packing = packing
@@ -74,8 +75,6 @@ class Group:
             session.doubtful = False
             if not step.pipelined:
                 session.older_replies = earlier = b""
-            elif number % replay_window == 0 or len(session.replies) > MAX_REPLAY_BYTES:
-                session.older_replies, earlier = session.replies, b""
-            else:
-                earlier = session.replies
-            session.replies = b"".join((earlier, digest, mark, packing.tag, data))
+            elif len(earlier := session.replies) > MAX_REPLAY_BYTES or not number % replay_window:
+                session.older_replies, earlier = earlier, b""
+            session.replies = join((earlier, digest, mark, packing.tag, data))

@@ -56,9 +56,12 @@ class Stepper:
         step.done = lambda _: done.set()
         self.submit([step])
         await done.wait()
-        if step.error is not None:
+        if step.error is None:
+            return step
+        try:
             raise step.error
-        return step
+        finally:
+            step.error = None
 
     @asynccontextmanager
     async def turn(self, key: str) -> AsyncIterator[None]:
@@ -160,21 +163,26 @@ class Stepper:
         if applied:
             await self._commit(applied)
 
-    def _sort(self, steps: list[Step], found: Sequence[Session | GruserveError | None]) -> list[Group]:
-        """Answers retries and refusals at once, and groups the rest. This loop is most of what a step costs."""
-        lifetime, recent = self._store.lifetime, self._versions.recent
+    def _sort(self, steps: list[Step], found: Sequence[Any]) -> list[Group]:
+        """Answers retries and refusals at once, and groups the rest.
+
+        This loop is most of what a step costs, so what it looked up for one step is first tried on the next.
+        """
+        lifetime = self._store.lifetime
         idle_since = lifetime.clock() - lifetime.idle_timeout_s
         groups: dict[Hashable, Group] = {}
-        for step, session in zip(steps, found, strict=True):
+        layout: Any = None
+        name = version = window = last_key = None
+        for step, session in zip(steps, found, strict=False):
             try:
-                if not isinstance(session, Session) or session.used_at <= idle_since or session.expired:
-                    session = lifetime.require_live(step.key, session)
-                pinned = recent.get((session.model, session.version, session.window))
-                if pinned is None and (pinned := self._versions.if_loaded(session)) is None:
-                    self._spawn(self._fetch_version(step, session))
-                    continue
-                layout: Any
-                step.layout = layout = pinned[1]
+                if type(session) is not Session or session.used_at <= idle_since or session.expired:
+                    lifetime.require_live(step.key, session)
+                if session.version != version or session.model != name or session.window != window:
+                    if (pinned := self._versions.if_loaded(session)) is None:
+                        self._spawn(self._fetch_version(step, session))
+                        continue
+                    (model, layout), name, version, window = pinned, session.model, session.version, session.window
+                step.layout = layout
                 if step.read is not None:
                     packing, data, number = step.read(layout, step.body)
                     if number is not None:
@@ -186,7 +194,7 @@ class Stepper:
                     replay(step, session, digest)
                     self._finish([step])
                     continue
-                if session.window:
+                if window:
                     packing, data = layout.slide(session.state, packing, data)
             except Exception as error:
                 self._fail([step], error)
@@ -194,9 +202,10 @@ class Stepper:
             key: Hashable = packing if layout.batches else step.key
             if session.given:
                 key = key, session.given[: layout.given.tag_size]
-            if (group := groups.get(key)) is None:
-                group = groups[key] = Group(pinned.model, layout, packing)
-            group.members.append((step, session, data, digest))
+            if key is not last_key:
+                last_key = key
+                members = (groups.get(key) or groups.setdefault(key, Group(model, layout, packing))).members
+            members.append((step, session, data, digest))
         return list(groups.values())
 
     async def _fetch_version(self, step: Step, session: Session) -> None:
@@ -237,6 +246,9 @@ class Stepper:
         self._finish(steps)
 
     def _fail(self, steps: list[Step], error: Exception) -> None:
+        if isinstance(error, GruserveError):
+            # A traceback leads back to the steps, and that cycle would hold their bodies until the next collection.
+            error.__traceback__ = error.__context__ = error.__cause__ = None
         for step in steps:
             step.error = error
         self._finish(steps)

@@ -23,11 +23,9 @@ class Pinned(NamedTuple):
 
 
 class Versions:
-    """recent: by model, version and window. Each sweep empties it, so the catalog learns which versions are in use."""
-
     def __init__(self, catalog: Catalog, limits: Limits) -> None:
         self.catalog = catalog
-        self.recent: dict[tuple[str, str, int], Pinned] = {}
+        self._pinned: dict[tuple[str, str, int], Pinned] = {}
         self._limits = limits
         self._codecs: WeakKeyDictionary[Model, Codec] = WeakKeyDictionary()
         self._fetching = asyncio.Lock()
@@ -53,8 +51,8 @@ class Versions:
 
     def pin(self, model: Model, window: int) -> Pinned:
         key = model.name, model.version, window
-        if (pinned := self.recent.get(key)) is None or pinned.model is not model:
-            pinned = self.recent[key] = Pinned(model, layout_of(self.codec(model), window))
+        if (pinned := self._pinned.get(key)) is None or pinned.model is not model:
+            pinned = self._pinned[key] = Pinned(model, layout_of(self.codec(model), window))
         return pinned
 
     def if_loaded(self, session: Session) -> Pinned | None:
@@ -65,5 +63,6 @@ class Versions:
         return self.pin(await self.fetch(session.model, session.version), session.window)
 
     def sweep(self, store: Store) -> None:
-        self.recent.clear()
+        # It would otherwise hold unloaded models, and a layout for every window that was ever asked for.
+        self._pinned.clear()
         self.catalog.unload_unused(lambda model: store.pins(model.name, model.version))
