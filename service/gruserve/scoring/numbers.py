@@ -8,7 +8,7 @@ MARKS = {".": "point", ",": "comma"}
 _OTHER = {".": ",", ",": "."}
 # 1.234 is a thousand and more in one country, and little over one in the next.
 _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-_SIGNS = str.maketrans({"−": "-", "’": "'"})
+_SIGNS = str.maketrans("−’．，－＋０１２３４５６７８９", "-'.,-+0123456789")
 
 
 def _pattern(mark: str) -> re.Pattern[str]:

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from gruserve.errors import Refusal
 from gruserve.scoring.header import ONE_COLUMN, Header, Wanted, find_header
-from gruserve.scoring.lines import TextFile
+from gruserve.scoring.lines import TextFile, logger
 from gruserve.scoring.numbers import parse_number, possible_marks, reads_either_way
+
+_TOTALS = {"total", "totals", "grand total", "sum", "summe", "gesamt", "totale", "totaal", "average"}
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,9 @@ class Record(NamedTuple):
 def read_records(file: TextFile, wanted: Wanted, is_text: Sequence[bool], dialect: Dialect) -> Iterator[Record]:
     """`is_text` tells, for each wanted column, whether it stays text."""
     header = find_header(file, wanted, dialect.header_line)
+    if wanted.count > 1 and not wanted.names and any(header.titles):
+        taken = ", ".join(header.titles[place].strip() for place in header.places)
+        logger.warning("the model's features have no names, so they are taken in the file's order: %.200s", taken)
     numeric = [place for place, text in zip(header.places, is_text, strict=True) if not text]
     mark = dialect.decimal or _decimal_mark(file, header, numeric)
     trust_groups = dialect.decimal is not None or (mark == "." and header.delimiter == ",")
@@ -54,13 +59,18 @@ def _cell(header: Header, cells: list[str], place: int) -> str:
 
 def _data_rows(file: TextFile, header: Header) -> Iterator[tuple[int, list[str]]]:
     width = len(header.titles)
+    line = first_total = 0
     for line, cells in file.rows(header.delimiter, header.line):
         if header.delimiter == ONE_COLUMN and not cells[0].strip(",; \t"):
             continue
         if len(cells) < width or any(map(str.strip, cells[width:])):
             cause = "; a cell with a comma in it needs quotes" if len(cells) > width and header.delimiter == "," else ""
             raise file.mistake(line, f"the row has {len(cells)} cells, not {width}{cause}")
+        if 0 not in header.places and cells[0].strip(" :").lower() in _TOTALS:
+            first_total = first_total or line
         yield line, cells
+    if first_total and first_total == line:
+        raise file.mistake(line, "the last row is a total, not a frame; remove it")
 
 
 def _decimal_mark(file: TextFile, header: Header, places: list[int]) -> str:

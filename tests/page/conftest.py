@@ -1,0 +1,1 @@
+from tests.serving.conftest import server, zoo  # noqa: F401
