@@ -42,6 +42,6 @@ def test_without_cgroups_the_affinity_counts(tmp_path):
     assert allowed_cpus(tmp_path) == 16
 
 
-@pytest.mark.parametrize(("weights", "cpus", "threads"), [(160_000, 16, 1), (2_400_000, 16, 4), (2_400_000, 2, 2)])
-def test_only_a_large_model_gets_more_threads(weights, cpus, threads):
+@pytest.mark.parametrize(("weights", "cpus", "threads"), [(160_000, 16, 1), (2_400_000, 16, 4), (2_400_000, 2, 1)])
+def test_only_a_large_model_gets_more_threads_and_one_cpu_stays_free(weights, cpus, threads):
     assert threads_for(weights, cpus) == threads

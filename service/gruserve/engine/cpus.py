@@ -16,7 +16,8 @@ def allowed_cpus(root: Path = Path("/")) -> int:
 
 
 def threads_for(weights_per_frame: int, cpus: int) -> int:
-    return max(1, min(cpus, weights_per_frame // WEIGHTS_PER_THREAD))
+    """One CPU is left to the event loop: a run's threads wait for each other, busily, at every frame."""
+    return max(1, min(cpus - 1, weights_per_frame // WEIGHTS_PER_THREAD))
 
 
 def _cgroup_folders(root: Path) -> Iterator[Path]:
