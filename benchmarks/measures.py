@@ -166,8 +166,7 @@ def demo_memory(bench: Bench) -> Sample:
 
 def conversion(bench: Bench, by: str) -> Sample:
     """From the start of the process to its end."""
-    workload = bench.workload
-    command = _keras_export(workload) if by == "Keras" else convert_command(workload.checkpoint, _vacant(workload))
+    command = (_keras_export if by == "Keras" else convert_command)(bench.workload.checkpoint, _vacant(bench.workload))
     start_s = time.perf_counter()
     run_quietly(*command)
     return {"wall_ms": 1e3 * (time.perf_counter() - start_s)}
@@ -185,9 +184,9 @@ def one_row(bench: Bench, by: str, frames: int) -> Sample:
     """Both graphs run on the CPU with the same settings."""
     workload, feeds = bench.workload, {"x": FRAMES[:1, :frames].copy()}
     if by == "Keras":
-        *command, graph = _keras_export(workload)
+        graph = workload.checkpoint.with_suffix(".onnx")
         if not graph.exists():
-            run_quietly(*command, graph)
+            run_quietly(*_keras_export(workload.checkpoint, graph))
     else:
         graph, feeds = workload.bundle / "model.onnx", feeds | bench.engine.zero_state(1)
     session = open_session(str(graph), CPU)
@@ -199,9 +198,8 @@ def one_row(bench: Bench, by: str, frames: int) -> Sample:
     return {"cpu_us": 1e6 * (time.process_time() - start_s) / calls}
 
 
-def _keras_export(workload: Workload) -> list[Any]:
-    program = PROGRAMS / "keras_models.py"
-    return [python_for("Keras"), program, "export", workload.checkpoint, workload.scratch / "keras.onnx"]
+def _keras_export(checkpoint: Path, output: Path) -> list[str | Path]:
+    return [python_for("Keras"), PROGRAMS / "keras_models.py", "export", checkpoint, output.with_suffix(".onnx")]
 
 
 def _vacant(workload: Workload) -> Path:
