@@ -28,7 +28,7 @@ class Converted:
         return Runs(self.signature, self.trial).whole(self.typed(inputs))
 
     def stream(self, inputs, plans):
-        """Row r is cut into steps of the lengths in plans[r]. Steps of one length share a call, whatever their phase."""
+        """Row r is cut into steps of the lengths in plans[r]. Steps of one length share a call, in any phase."""
         signature, inputs = self.signature, self.typed(inputs)
         plans = [list(plan) for plan in plans]
         state = {t.name: np.zeros((len(plans), *t.shape[1:]), t.dtype) for t in signature.state}

@@ -55,7 +55,7 @@ LAYERS = {
     "end to end": (SEQUENCE, lambda L, x: L.GRU(3)(L.Concatenate(1)([x, gru(L, x)])), False),
     "repeated": (SEQUENCE, lambda L, x: gru(L, L.RepeatVector(3)(L.GRU(3)(x))), True),
     "inner sequences": ((FRAMES, 3, 2), lambda L, x: gru(L, L.TimeDistributed(L.Bidirectional(L.GRU(2)))(x)), True),
-    "sliced": (SEQUENCE, lambda L, x: gru(L, x[:, 1::2, ::-1])[..., None, 1:3], True),
+    "sliced": (SEQUENCE, lambda L, x: gru(L, x[:, 1::2, ::-1])[:, :, None, 1:3], True),
     "near the end": (SEQUENCE, lambda L, x: gru(L, x)[:, -3:] * 2 - gru(L, x)[:, -2:-1], False),
     "third frame": (SEQUENCE, lambda L, x: gru(L, x)[:, 2] / (1 + abs(L.GRU(4)(x))), True),
     "softmax cell": (SEQUENCE, lambda L, x: gru(L, x, activation="softmax", reset_after=False), True),
