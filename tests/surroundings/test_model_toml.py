@@ -112,6 +112,20 @@ def test_each_checkpoint_of_a_folder_finds_its_own_file(tmp_path):
     assert [read_model_toml(tmp_path / name).window for name in names] == [1, 2, None, 1, None, 3]
 
 
+def test_a_folder_stands_for_the_checkpoint_in_it(tmp_path):
+    (tmp_path / "best.h5").touch()
+    (tmp_path / "best.model.toml").write_text("window = 2")
+    assert read_model_toml(tmp_path).window == 2
+
+
+def test_a_link_may_not_lead_out_of_the_folder(tmp_path):
+    (tmp_path / "served").mkdir()
+    (tmp_path / "private.json").touch()
+    (tmp_path / "served/a.json").symlink_to(tmp_path / "private.json")
+    with pytest.raises(Refusal, match=r"convert\.architecture: 'a\.json' is outside the folder"):
+        surroundings(tmp_path / "served", "[convert]\narchitecture = 'a.json'")
+
+
 def test_a_file_for_no_checkpoint_is_a_mistake(tmp_path):
     with pytest.raises(Refusal, match=r"checkpoint: 'modle\.h5' matches nothing"):
         surroundings(tmp_path, "checkpoint = 'modle.h5'")

@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import os
 import re
 import tomllib
 from contextlib import suppress
@@ -18,6 +19,8 @@ from gruserve.surroundings.spec import Length, Side
 
 FILE_NAME = "model.toml"
 MAX_BYTES = 256 * 2**20
+# Of a SavedModel, and of an unzipped .keras file.
+_OWN_PARTS = ("saved_model.pb", "metadata.json")
 
 Numbers: TypeAlias = float | list[float]
 Names: TypeAlias = Annotated[list[Annotated[str, Meta(min_length=1)]], Meta(min_length=1)]
@@ -112,14 +115,14 @@ class ModelToml:
         return Refusal(f"{self.path}: {key}: {problem}")
 
     def locate(self, key: str, name: str) -> Path:
-        """Links are not followed here: mounted volumes and download caches are made of them."""
         file = _beside(self.path, name)
-        if file is None:
+        if file is not None and not os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises for a name too long)
+            raise self.mistake(key, f"there is no file {name!r} beside {self.path.name}")
+        # In a download cache every file is a link, this one too, and all lead to one other folder.
+        folders = self.path.parent.resolve(), self.path.resolve().parent
+        if file is None or not any(map(file.resolve().is_relative_to, folders)):
             raise self.mistake(key, f"{name!r} is outside the folder; put the file beside {self.path.name}")
-        with suppress(OSError):
-            if file.is_file():
-                return file
-        raise self.mistake(key, f"there is no file {name!r} beside {self.path.name}")
+        return file
 
     def read(self, key: str, name: str) -> bytes:
         try:
@@ -169,9 +172,11 @@ def _candidates(checkpoint: Path) -> list[Path]:
     checkpoint = checkpoint.absolute()
     paths = [checkpoint.parent / f"{name}.{FILE_NAME}" for name in (checkpoint.name, checkpoint.stem)]
     if checkpoint.is_dir():
+        inside = [entry for entry in sorted(checkpoint.glob("*")) if not entry.name.endswith(".toml")]
+        paths += [checkpoint / f"{name}.{FILE_NAME}" for entry in inside for name in (entry.name, entry.stem)]
         paths.append(checkpoint / FILE_NAME)
     # A folder that only holds a checkpoint is a model of its own: its parent's file is about other models.
-    if not checkpoint.is_dir() or any((checkpoint / part).exists() for part in ("saved_model.pb", "config.json")):
+    if not checkpoint.is_dir() or any((checkpoint / part).exists() for part in _OWN_PARTS):
         paths.append(checkpoint.parent / FILE_NAME)
     return [path for path in dict.fromkeys(paths) if path.is_file()]
 

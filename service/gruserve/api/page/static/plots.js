@@ -85,9 +85,9 @@ function writeNote({ pen, left, right, top, bottom }, note) {
   pen.fillText(note, (left + right) / 2, (top + bottom) / 2, right - left);
 }
 
-function drawFrameAxis({ pen, x, bottom }, [first, last]) {
+function drawFrameAxis({ pen, x, left, right, bottom }, [first, last]) {
   pen.textAlign = "center";
-  for (const tick of ticks(first, Math.max(last, first + 1), 10).filter(Number.isInteger)) pen.fillText(tick, x(tick), bottom + 13);
+  for (const tick of ticks(first, Math.max(last, first + 1), Math.max(2, (right - left) / 80)).filter(Number.isInteger)) pen.fillText(tick, x(tick), bottom + 13);
 }
 
 function ticks(least, most, about) {
