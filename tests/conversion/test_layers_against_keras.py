@@ -120,6 +120,16 @@ def test_keras_ops_give_what_keras_gives(tmp_path, in_this_process):
     )
 
 
+def test_argmax_gives_what_keras_gives(tmp_path, in_this_process):
+    import keras
+
+    def build(x):
+        h = gru(keras.layers, x)
+        return [keras.ops.argmax(h, axis=-1), keras.ops.argmin(h[:, -1], axis=1)]
+
+    check(keras, SEQUENCE, build, True, tmp_path, ["keras", "savedmodel"])
+
+
 def test_tensorflow_functions_give_what_keras_gives(tmp_path, in_this_process):
     import tensorflow as tf
     import tf_keras
