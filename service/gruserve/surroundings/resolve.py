@@ -94,8 +94,7 @@ class _Resolver:
         if table.scaler is None:
             return InputSurroundings(tensor.name, features)
         fitted = self._scaler(f"{key}.scaler", tensor, table.scaler, features)
-        if not features and fitted.width == feature_count(tensor):
-            features = fitted.columns
+        features = features or _column_names(fitted, tensor)
         self.input_scalers[tensor.name] = Fitted(fitted.scaler, features if len(features) == fitted.width else ())
         return InputSurroundings(tensor.name, features, fitted.scaler)
 
@@ -113,8 +112,7 @@ class _Resolver:
         if table.scaler is None:
             return OutputSurroundings(tensor.name, features)
         fitted = self._scaler(f"{key}.scaler", tensor, table.scaler, features)
-        if not features and fitted.width == feature_count(tensor):
-            features = fitted.columns
+        features = features or _column_names(fitted, tensor)
         # An inverse transform does not clip.
         return OutputSurroundings(tensor.name, features, scaler=msgspec.structs.replace(fitted.scaler, clip=None))
 
@@ -204,6 +202,10 @@ class _Resolver:
             problem = f"{table.file!r} gives ids up to {highest}, but the model knows {tensor.vocabulary} ids"
             raise self.toml.mistake(f"{key}.file", f"{problem}; use the tokenizer of training, with its num_words")
         return tokenizer
+
+
+def _column_names(fitted: Fitted, tensor: Tensor) -> tuple[str, ...]:
+    return fitted.columns if fitted.width == feature_count(tensor) else ()
 
 
 def _listed(numbers: Numbers) -> list[float]:
