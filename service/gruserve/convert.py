@@ -56,7 +56,7 @@ class Report:
     warnings: tuple[str, ...]
 
 
-def convert(
+def convert_checkpoint(
     source: StrPath,
     output: StrPath,
     *,

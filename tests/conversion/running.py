@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from gruserve import convert_checkpoint
 from gruserve.bundle import open_bundle
-from gruserve.convert import convert
 from gruserve.exporters.trial import open_trial
 from gruserve.proof.laws import Runs
 
@@ -15,7 +15,7 @@ CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
 
 class Converted:
     def __init__(self, source, folder, **options):
-        self.report = convert(source, folder, **options)
+        self.report = convert_checkpoint(source, folder, **options)
         self.folder = folder
         self.manifest = open_bundle(folder).manifest
         self.signature = self.manifest.signature

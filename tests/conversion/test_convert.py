@@ -10,8 +10,8 @@ import onnx
 import onnxruntime
 import pytest
 
+from gruserve import convert_checkpoint
 from gruserve.cli import main
-from gruserve.convert import convert
 from gruserve.errors import Refusal
 from gruserve.exporters.trial import open_trial
 from gruserve.graph.lowering import Lowering
@@ -37,7 +37,9 @@ def test_the_command_says_what_it_compared(tmp_path, capsys):
 
 
 def test_converting_stock_layers_imports_no_framework(tmp_path):
-    script = "import sys; from gruserve.convert import convert; convert(*sys.argv[1:]); print(*sys.modules)"
+    script = (
+        "import sys; from gruserve import convert_checkpoint; convert_checkpoint(*sys.argv[1:]); print(*sys.modules)"
+    )
     command = [sys.executable, "-c", script, Case("keras341-sequence-and-state").source, tmp_path / "bundle"]
     modules = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     assert "h5py" in modules
@@ -61,20 +63,20 @@ def test_a_wrong_lowering_is_caught_and_nothing_is_written(tmp_path, monkeypatch
     right = Cell.fused_weights
     monkeypatch.setattr(Cell, "fused_weights", lambda cell: right(replace(cell, bias=cell.bias + np.float32(1e-3))))
     with pytest.raises(Refusal, match=r"frame-by-frame .* differs by"):
-        convert(Case("keras216-cudnn-square").source, tmp_path / "deep" / "bundle")
+        convert_checkpoint(Case("keras216-cudnn-square").source, tmp_path / "deep" / "bundle")
     assert not list(tmp_path.iterdir())
 
 
 def test_lost_state_is_caught(tmp_path, monkeypatch):
     monkeypatch.setattr(Lowering, "carry", lambda b, state, value: b.carried.update({state: state}) or value)
     with pytest.raises(Refusal, match="in chunks against whole differs"):
-        convert(Case("tf215-causal-conv").source, tmp_path / "bundle")
+        convert_checkpoint(Case("tf215-causal-conv").source, tmp_path / "bundle")
 
 
 def test_a_folder_of_other_files_is_left_alone(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(Refusal, match="is not a bundle"):
-        convert(Case("keras216-defaults").source, tmp_path)
+        convert_checkpoint(Case("keras216-defaults").source, tmp_path)
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
 
 
@@ -104,14 +106,14 @@ def spoil_a_weight(layers, saved):
 def test_what_cannot_be_converted_is_refused_by_name(change, words, tmp_path, monkeypatch):
     monkeypatch.setattr("gruserve.frameworks.find_spec", lambda module: None)
     with pytest.raises(Refusal, match=words):
-        convert(edited(tmp_path, "keras216-defaults", change), tmp_path / "bundle")
+        convert_checkpoint(edited(tmp_path, "keras216-defaults", change), tmp_path / "bundle")
     assert not (tmp_path / "bundle").exists()
 
 
 def test_an_export_without_its_extra_names_the_install_command(tmp_path, monkeypatch):
     monkeypatch.setattr("gruserve.frameworks.find_spec", lambda module: None)
     with pytest.raises(Refusal, match=r'pip install "\.\[tensorflow\]"'):
-        convert(Case("keras216-defaults").source, tmp_path / "bundle", formats=["keras"])
+        convert_checkpoint(Case("keras216-defaults").source, tmp_path / "bundle", formats=["keras"])
 
 
 @pytest.mark.parametrize("token", [-1, 20])

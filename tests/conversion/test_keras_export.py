@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from gruserve.convert import convert
+from gruserve import convert_checkpoint
 from gruserve.errors import Refusal
 from tests.conversion.running import Case, assert_close
 
@@ -46,4 +46,4 @@ def test_stock_keras_gives_the_sources_numbers_on_every_call(tmp_path, in_this_p
 
 def test_a_foreign_graph_has_no_keras_form(tmp_path):
     with pytest.raises(Refusal, match="--format keras is not possible"):
-        convert(Case("torch213-last-step-onnx").source, tmp_path / "bundle", formats=["keras"])
+        convert_checkpoint(Case("torch213-last-step-onnx").source, tmp_path / "bundle", formats=["keras"])

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from gruserve import convert_checkpoint
 from gruserve.bundle import CUDA_GRAPH, ONNX_GRAPH
-from gruserve.convert import convert
 from gruserve.engine.binding import BoundSession
 from gruserve.engine.device import CPU, choose_device, open_session
 from gruserve.engine.model import load_model
@@ -31,7 +31,7 @@ def on_cpu(tmp_path_factory):
     @functools.cache
     def on_cpu(case):
         folder = tmp_path_factory.mktemp("gpu") / case
-        convert(next((CHECKPOINTS / case).glob("model.*")), folder)
+        convert_checkpoint(next((CHECKPOINTS / case).glob("model.*")), folder)
         return load_model(case, folder)
 
     return on_cpu

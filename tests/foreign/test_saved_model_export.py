@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from gruserve import convert_checkpoint
 from gruserve.bundle import open_bundle
-from gruserve.convert import convert
 from gruserve.frameworks import Framework
 from tests.foreign.graphs import CHECKPOINTS, ENCODER, assert_same, golden, graph
 
@@ -26,7 +26,7 @@ def test_exports_run_whole_and_in_chunks_without_gruserve(as_worker, tmp_path):
     as_worker(Framework.TENSORFLOW)
     for case in CASES:
         (source,) = (file for file in (CHECKPOINTS / case).iterdir() if file.name not in ("case.json", "golden.npz"))
-        convert(source, tmp_path / case, formats=["savedmodel"])
+        convert_checkpoint(source, tmp_path / case, formats=["savedmodel"])
         np.savez(tmp_path / case / "given.npz", *golden(case)[0])
     script = Path(__file__).with_name("run_saved_models.py")
     subprocess.run([sys.executable, script, *(tmp_path / case for case in CASES)], check=True)
@@ -47,7 +47,7 @@ def test_an_export_keeps_unusual_names_and_free_axes(as_worker, tmp_path):
 
     model = graph('float[1,6,3] "Input.1:0"', 'float "/Out"', f'x = Neg("Input.1:0") {ENCODER} "/Out" = Neg(s)')
     (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
-    convert(tmp_path / "m.onnx", tmp_path / "bundle", formats=["savedmodel"])
+    convert_checkpoint(tmp_path / "m.onnx", tmp_path / "bundle", formats=["savedmodel"])
     function = tf.saved_model.load(str(tmp_path / "bundle" / "saved_model")).signatures["serving_default"]
     shapes = [
         {name: spec.shape.as_list() for name, spec in side.items()}

@@ -7,8 +7,8 @@ import onnx
 import pytest
 from numpy.testing import assert_allclose
 
+from gruserve import convert_checkpoint
 from gruserve.bundle import next_name, open_bundle
-from gruserve.convert import convert
 from gruserve.errors import Refusal
 from gruserve.exporters.trial import open_trial
 from gruserve.graph.saved import Era
@@ -38,7 +38,7 @@ def converted(model, container, code, function=None):
     file = Path(code.__file__)
     request = save(model, container, file.parent, **({"architecture": None} if function else {}))
     architecture = f"{file}:{function}" if function else request.architecture
-    convert(
+    convert_checkpoint(
         request.source, file.parent / "bundle", architecture=architecture, custom_objects=None if function else file
     )
     return open_bundle(file.parent / "bundle")
@@ -100,7 +100,7 @@ def test_a_lambda_that_takes_the_last_frame_streams_and_its_code_is_in_the_versi
     bundle = converted(model, "h5", code)
     assert_same_answers(bundle, model)
     (other := tmp_path / "other.py").write_text("CUSTOM_OBJECTS = {'newest': lambda x: 2 * x[:, -1]}")
-    convert(tmp_path / "model.h5", tmp_path / "other", custom_objects=other)
+    convert_checkpoint(tmp_path / "model.h5", tmp_path / "other", custom_objects=other)
     assert open_bundle(tmp_path / "other").manifest.version != bundle.manifest.version
 
 
@@ -178,5 +178,5 @@ def test_a_config_cannot_reach_code_or_files(keras, class_name, config, tmp_path
     entry["config"]["layers"].append(added | {"inbound_nodes": [entry["config"]["output_layers"][:1]]})
     entry["config"]["output_layers"] = [["bad", 0, 0]]
     with pytest.raises(Refusal, match=r"'bad'.*(pure arithmetic|from outside|not part of Keras)"):
-        convert(HDF5, tmp_path / "bundle", architecture=write_json(tmp_path / "a.json", entry))
+        convert_checkpoint(HDF5, tmp_path / "bundle", architecture=write_json(tmp_path / "a.json", entry))
     assert "Zen" not in capsys.readouterr().out

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from gruserve.commands.options import add_reading_options, reading_options
-from gruserve.convert import FORMATS, convert
+from gruserve.convert import FORMATS, convert_checkpoint
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    report = convert(arguments.source, arguments.output, formats=arguments.format, **reading_options(arguments))
+    report = convert_checkpoint(
+        arguments.source, arguments.output, formats=arguments.format, **reading_options(arguments)
+    )
     for warning in report.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     for check in report.checks:

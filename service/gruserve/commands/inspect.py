@@ -8,7 +8,7 @@ from typing import Any
 
 from gruserve.bundle import Layer, Manifest, Tensor, is_bundle, open_bundle
 from gruserve.commands.options import add_reading_options, reading_options
-from gruserve.convert import convert
+from gruserve.convert import convert_checkpoint
 from gruserve.surroundings.wrapper import wrap
 
 
@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.source
         if not is_bundle(folder):
-            folder = convert(folder, Path(scratch, "bundle"), **reading_options(arguments)).folder
+            folder = convert_checkpoint(folder, Path(scratch, "bundle"), **reading_options(arguments)).folder
         facts = _facts(open_bundle(folder).manifest)
     print(json.dumps(facts, indent=2) if arguments.json else _as_text(facts))
 
