@@ -38,7 +38,7 @@ def test_the_command_says_what_it_compared(tmp_path, capsys):
 
 def test_converting_stock_layers_imports_no_framework(tmp_path):
     script = (
-        "import sys; from gruserve import convert_checkpoint; convert_checkpoint(*sys.argv[1:]); print(*sys.modules)"
+        "import sys, gruserve; gruserve.convert_checkpoint(*sys.argv[1:]); print(*sys.modules)"
     )
     command = [sys.executable, "-c", script, Case("keras341-sequence-and-state").source, tmp_path / "bundle"]
     modules = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
