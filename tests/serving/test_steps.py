@@ -105,6 +105,43 @@ def test_the_steps_of_a_message_share_one_run(server):
     )
 
 
+@pytest.mark.parametrize("odd", [None, "nan", "retry", "gap", "twice", "absent", "model", "size", "expired"])
+def test_a_message_of_many_steps_keeps_every_rule_with_or_without_the_shortcut(server, monkeypatch, odd):
+    monkeypatch.setattr(Model, "seconds", lambda self, rows, frames: 0.0)
+    rows = frames(20, 3)
+    sessions = [server.session("twin" if odd == "model" and index == 19 else "gru") for index in range(20)]
+
+    def steps(number):
+        return [(session, number, row[number].tobytes()) for session, row in zip(sessions, rows, strict=True)]
+
+    last = sessions[-1]
+    changed, wanted = {
+        "nan": ((last, 1, (X[0] * np.nan).tobytes()), "bad_input"),
+        "retry": (steps(0)[-1], gru(rows[-1])[:1]),
+        "gap": (steps(2)[-1], "step_conflict"),
+        "twice": (steps(1)[0], gru(rows[0])[1:2]),
+        "absent": (("absent", 1, X[0].tobytes()), "unknown_session"),
+        "model": (steps(1)[-1], gru(rows[-1], seed=1)[1:2]),
+        "size": ((last, 1, rows[-1, 1:].tobytes()), gru(rows[-1])[1:]),
+        "expired": (steps(1)[-1], "session_expired"),
+    }.get(odd, (steps(1)[-1], gru(rows[-1])[1:2]))
+    with server.socket("/stream") as socket:
+        socket.send(stream_message(steps(0)))
+        socket.recv()
+        if odd == "expired":
+            server.service.store.all_idle(["-/" + last.rpartition("/")[2]])[0].used_at -= 3601
+        for _ in ("once", "and again"):
+            socket.send(stream_message([*steps(1)[:-1], changed]))
+            *usual, unusual = stream_replies(socket.recv())
+            assert [read_reply(reply)[0] for reply in usual] == [1] * 19
+            assert_close([read_reply(reply)[1][0] for reply in usual], [gru(row)[1] for row in rows[:-1]])
+            if isinstance(wanted, str):
+                assert unusual == wanted
+            else:
+                assert_close(read_reply(unusual)[1], wanted)
+    assert_close(server.step(sessions[0], rows[0, 2:], step=2)["outputs"]["y"], gru(rows[0])[2:])
+
+
 def test_a_malformed_shared_message_gets_a_problem_and_the_socket_lives_on(server):
     good = stream_message([(server.session(), 0, X[0].tobytes())])
     with server.socket("/stream") as socket:

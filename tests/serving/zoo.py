@@ -121,6 +121,7 @@ def write_alone(folder):
 
 def write_zoo(folder):
     bundles.write_bundle(folder / "gru")
+    bundles.write_bundle(folder / "twin", seed=1)
     write_tokens(folder / "tokens", 5)
     # Nothing says that its tokens are bounded, so a large one fails inside the graph.
     write_tokens(folder / "picky", None)

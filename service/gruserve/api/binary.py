@@ -15,6 +15,7 @@ from gruserve.engine.batches import Batch, Rows
 from gruserve.engine.codec import Codec
 from gruserve.engine.model import Model
 from gruserve.errors import BadInput, TooLarge
+from gruserve.sessions.shortcut import Applied
 from gruserve.sessions.step import UNNUMBERED, Step
 
 MEDIA_TYPE = "application/octet-stream"
@@ -28,7 +29,9 @@ def step_reply(step: Step) -> bytes:
     return STEP_HEAD.pack(step.applied, step.packing.frames) + step.outputs
 
 
-def read_stream_message(message: bytes, owner: str, max_steps: int) -> tuple[list[str], Sequence[int], Sequence[bytes]]:
+def read_stream_message(
+    message: bytes, owner: str, max_steps: int
+) -> tuple[list[str], tuple[int, ...], Sequence[bytes]]:
     """The key, number and binary message of each step."""
     layout = "count, size of the ids, step numbers, sizes, ids, steps"
     count, ids_size = STREAM_HEAD.unpack_from(message) if len(message) >= STREAM_HEAD.size else (0, 0)
@@ -53,15 +56,18 @@ def read_stream_message(message: bytes, owner: str, max_steps: int) -> tuple[lis
 
 
 def stream_reply(steps: Sequence[Step]) -> bytes:
-    count, head = len(steps), STEP_HEAD.pack
-    statuses = [200] * count
-    bodies = [None if step.error else head(step.applied, step.packing.frames) + step.outputs for step in steps]
-    filled: list[Any] = bodies
-    if not all(bodies):
-        for index, step in enumerate(steps):
-            if step.error is not None:
-                statuses[index], filled[index] = problem_of(step.error)
-    return struct.pack(f"<{2 + 2 * count}I", count, 0, *statuses, *map(len, filled)) + b"".join(filled)
+    replies = [(200, step_reply(step)) if step.error is None else problem_of(step.error) for step in steps]
+    return _stream_reply(*zip(*replies, strict=True))
+
+
+def applied_reply(applied: Applied) -> bytes:
+    head = STEP_HEAD.pack
+    bodies = [head(number, packing.frames) + data for number, packing, data in zip(*applied, strict=True)]
+    return _stream_reply([200] * len(bodies), bodies)
+
+
+def _stream_reply(statuses: Sequence[int], bodies: Sequence[bytes]) -> bytes:
+    return struct.pack(f"<{2 + 2 * len(bodies)}I", len(bodies), 0, *statuses, *map(len, bodies)) + b"".join(bodies)
 
 
 class Plan:

@@ -128,8 +128,11 @@ class StreamChannel(Channel):
     def _begin(self, data: bytes, text: bool) -> None:
         if text:
             raise BadInput("/stream takes only binary messages; send JSON to /sessions/{id}/stream")
-        done = self._step_done
         columns = binary.read_stream_message(data, self._owner, self._max_steps)
+        if (shortcut := self._service.shortcut) is not None and (applied := shortcut.apply(*columns)) is not None:
+            asyncio.get_running_loop().call_soon(self._answer, binary.applied_reply(applied), False)
+            return
+        done = self._step_done
         steps = [Step(key, body, number, True, done) for key, number, body in zip(*columns, strict=True)]
         self._submit(steps)
         self._steps, self._left = steps, len(steps)

@@ -27,6 +27,7 @@ from gruserve.sessions.manager import Sessions
 from gruserve.sessions.memory_store import MemoryStore
 from gruserve.sessions.packing import Packing
 from gruserve.sessions.record import Session
+from gruserve.sessions.shortcut import Shortcut
 from gruserve.sessions.step import UNNUMBERED, Step, doubt
 from gruserve.sessions.stepper import Stepper
 from gruserve.sessions.store import Lifetime, Store
@@ -72,6 +73,9 @@ class Service:
         self.stepper: Stepper = Stepper(
             self.store, self.versions, self._scheduler, settings.max_queue, settings.replay_window
         )
+        self.shortcut = None
+        if isinstance(self.store, MemoryStore):
+            self.shortcut = Shortcut(self.store, self.versions, self._scheduler, settings.replay_window)
         self.sessions = Sessions(self.store, self.stepper)
         self.plans: dict[bytes, Plan] = {}
         self._predictions: int = 0

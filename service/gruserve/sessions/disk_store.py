@@ -7,7 +7,7 @@ would show its loss.
 import asyncio
 import logging
 import sqlite3
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from gruserve.errors import GruserveError, Refusal, StoreUnavailable
@@ -54,9 +54,9 @@ class DiskStore(MemoryStore):
                 f"can't keep sessions in {self._file}: {error}. Repair it, or choose another --state-dir"
             ) from None
 
-    async def commit(self, keys: Sequence[str], sessions: Sequence[Session]) -> Container[str]:
+    def renew(self, keys: Sequence[str]) -> None:
+        super().renew(keys)
         self._unsaved.update(keys)
-        return await super().commit(keys, sessions)
 
     async def create(self, key: str, old: Session | None, new: Session) -> bool:
         async with self._writing:

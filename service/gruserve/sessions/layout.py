@@ -57,7 +57,7 @@ class Layout:
         return packing, data
 
     def read_raw(self, data: bytes) -> tuple[Packing, bytes]:
-        """A binary message. Unless they need scaling, its values are left for `check_batch`."""
+        """A binary message. Unless they need scaling, its values are left for `check_values`."""
         names = [tensor.name for tensor in self.inputs.tensors]
         if self.inputs.free_axes != len(names):
             raise BadInput(f"the size of a binary message can't tell the shapes of {names}; send this step as JSON")
@@ -74,13 +74,9 @@ class Layout:
             self.raw_sizes[len(data)] = packing
         return packing, data
 
-    def check_batch(self, feeds: Mapping[str, Array]) -> None:
+    def check_values(self, arrays: Mapping[str, Array]) -> None:
         for reader in self._batch_readers:
-            reader.check_values(feeds[reader.tensor.name])
-
-    def check_step(self, packing: Packing, data: bytes) -> None:
-        for reader, array in zip(self._batch_readers, packing.unpack(data).values(), strict=True):
-            reader.check_values(array)
+            reader.check_values(arrays[reader.tensor.name])
 
     def read_state(self, values: Any) -> bytes:
         return b"".join(array.tobytes() for array in self.codec.read_state(values, batched=False).values())

@@ -5,6 +5,7 @@ a commit is one assignment, a fork copies nothing, and every store holds the sam
 """
 
 import struct
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ class Packing:
     """Tensors of known shapes without their batch axis, row-major and one after the other.
 
     tag: the lengths of their free axes, which is all that `Packings` needs to find this packing again.
+    seed: for digests, so that the same bytes in other shapes are other input.
     """
 
     def __init__(self, tensors: Sequence[Tensor], lengths: Sequence[int], frames_axes: Sequence[int | None]) -> None:
@@ -28,6 +30,7 @@ class Packing:
         self.tensors = tensors
         self.shapes = [tuple(a if isinstance(a, int) else next(free) for a in without_batch(t)) for t in tensors]
         self.tag = struct.pack(f"<{len(lengths)}I", *lengths)
+        self.seed = zlib.crc32(self.tag)
         counts = [shape[axis] for shape, axis in zip(self.shapes, frames_axes, strict=True) if axis is not None]
         self.frames = counts[0] if counts else 0
         self.most_frames = max(counts, default=1)

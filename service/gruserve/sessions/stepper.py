@@ -4,19 +4,26 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Coroutine, Hashable, Sequence
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 from xxhash import xxh3_64_digest
 
+from gruserve.engine.batches import Result
+from gruserve.engine.model import Model
 from gruserve.engine.scheduler import QUICK_S, Scheduler
 from gruserve.errors import GruserveError, Overloaded
 from gruserve.sessions.group import Group
+from gruserve.sessions.layout import Layout
+from gruserve.sessions.packing import Packing
 from gruserve.sessions.record import Session
 from gruserve.sessions.step import UNNUMBERED, Step, replay
 from gruserve.sessions.store import Store
 from gruserve.sessions.versions import Versions
 
 STEPS_PER_TURN = 256
+
+# A group, with the step of each of its sessions.
+Work: TypeAlias = tuple[Group, Sequence[Step]]
 
 
 class Stepper:
@@ -37,7 +44,7 @@ class Stepper:
         self._driving = False
         self._tasks: set[asyncio.Task[None]] = set()
         self.depth = 0
-        store.busy = self._lines
+        store.busy = self._lines.keys()
 
     def submit(self, steps: Sequence[Step]) -> None:
         self._admit(len(steps))
@@ -143,34 +150,35 @@ class Stepper:
             waiting, self._ready = self._ready, []
             self._fail(steps + waiting, error)
             return
-        groups = self._sort(steps, found)
-        applied = []
+        pending = self._sort(steps, found)
+        applied: list[Step] = []
+        sessions: list[Session] = []
         spent_s = 0.0
-        while groups:
-            group = groups.pop()
+        while pending:
+            group, own = pending.pop()
             seconds = group.seconds
             if spent_s + seconds > QUICK_S:
-                self._spawn(self._run_aside(group))
+                self._spawn(self._run_aside(group, own))
                 continue
             spent_s += seconds
             try:
-                result = self._scheduler.run_now(group.model, group.batch()) if group.runs else None
-                group.apply(result, self._store.lifetime.clock(), self._replay_window)
+                self._apply(group, own, self._scheduler.run_now(group.model, group.batch()) if group.runs else None)
             except Exception as error:
-                groups += self._narrow(group, error)
+                pending += self._narrow(group, own, error)
             else:
-                applied += group.members
+                applied += own
+                sessions += group.sessions
         if applied:
-            await self._commit(applied)
+            await self._commit(applied, sessions)
 
-    def _sort(self, steps: list[Step], found: Sequence[Any]) -> list[Group]:
+    def _sort(self, steps: list[Step], found: Sequence[Any]) -> list[Work]:
         """Answers retries and refusals at once, and groups the rest.
 
         This loop is most of what a step costs, so what it looked up for one step is first tried on the next.
         """
         lifetime = self._store.lifetime
         idle_since = lifetime.clock() - lifetime.idle_timeout_s
-        groups: dict[Hashable, Group] = {}
+        groups: dict[Hashable, tuple[Model, Layout, Packing, list[Any]]] = {}
         layout: Any = None
         name = version = window = last_key = None
         for step, session in zip(steps, found, strict=False):
@@ -189,7 +197,7 @@ class Stepper:
                         step.number = number
                 elif (packing := layout.raw_sizes.get(len(data := step.body))) is None:
                     packing, data = layout.read_raw(data)
-                digest = xxh3_64_digest(packing.tag + data)
+                digest = xxh3_64_digest(data, packing.seed)
                 if step.number != session.step and (step.number != UNNUMBERED or session.doubtful):
                     replay(step, session, digest)
                     self._finish([step])
@@ -204,9 +212,9 @@ class Stepper:
                 key = key, session.given[: layout.given.tag_size]
             if key is not last_key:
                 last_key = key
-                members = (groups.get(key) or groups.setdefault(key, Group(model, layout, packing))).members
+                members = groups.setdefault(key, (model, layout, packing, []))[-1]
             members.append((step, session, data, digest))
-        return list(groups.values())
+        return [_work(*group) for group in groups.values()]
 
     async def _fetch_version(self, step: Step, session: Session) -> None:
         try:
@@ -216,27 +224,32 @@ class Stepper:
         else:
             self._again([step])
 
-    async def _run_aside(self, group: Group) -> None:
+    async def _run_aside(self, group: Group, steps: Sequence[Step]) -> None:
         try:
             result = await self._scheduler.submit(group.model, group.batch(), steps=True) if group.runs else None
-            group.apply(result, self._store.lifetime.clock(), self._replay_window)
+            self._apply(group, steps, result)
         except Exception as error:
-            for half in self._narrow(group, error):
-                self._spawn(self._run_aside(half))
+            for half in self._narrow(group, steps, error):
+                self._spawn(self._run_aside(*half))
         else:
-            await self._commit(group.members)
+            await self._commit(steps, group.sessions)
 
-    def _narrow(self, group: Group, error: Exception) -> list[Group]:
+    def _apply(self, group: Group, steps: Sequence[Step], result: Result | None) -> None:
+        pipelined = [step.pipelined for step in steps]
+        packings, outputs = group.apply(result, pipelined, self._store.lifetime.clock(), self._replay_window)
+        for step, session, packing, data in zip(steps, group.sessions, packings, outputs, strict=True):
+            step.applied, step.packing, step.outputs = session.step - 1, packing, data
+
+    def _narrow(self, group: Group, steps: Sequence[Step], error: Exception) -> list[Work]:
         """Halving finds the steps at fault, and lets the others through."""
-        if len(group.members) > 1:
-            return group.halves()
-        self._fail([group.members[0][0]], error)
+        if middle := len(steps) // 2:
+            return [(group.part(half), steps[half]) for half in (slice(middle), slice(middle, None))]
+        self._fail(steps, error)
         return []
 
-    async def _commit(self, members: list[tuple[Step, Session, bytes, bytes]]) -> None:
-        steps = [member[0] for member in members]
+    async def _commit(self, steps: Sequence[Step], sessions: Sequence[Session]) -> None:
         try:
-            lost = await self._store.commit([step.key for step in steps], [member[1] for member in members])
+            lost = await self._store.commit([step.key for step in steps], sessions)
         except Exception as error:
             self._fail(steps, error)
             return
@@ -245,7 +258,7 @@ class Stepper:
             steps = [step for step in steps if step.key not in lost]
         self._finish(steps)
 
-    def _fail(self, steps: list[Step], error: Exception) -> None:
+    def _fail(self, steps: Sequence[Step], error: Exception) -> None:
         if isinstance(error, GruserveError):
             # A traceback leads back to the steps, and that cycle would hold their bodies until the next collection.
             error.__traceback__ = error.__context__ = error.__cause__ = None
@@ -253,7 +266,7 @@ class Stepper:
             step.error = error
         self._finish(steps)
 
-    def _finish(self, steps: list[Step]) -> None:
+    def _finish(self, steps: Sequence[Step]) -> None:
         lines = self._lines
         self.depth -= len(steps)
         for step in steps:
@@ -267,3 +280,8 @@ class Stepper:
                 # Its reply could not be written. The caller must still hear something, and the others their replies.
                 step.error = error
                 asyncio.get_running_loop().call_soon(step.done, step)
+
+
+def _work(model: Model, layout: Layout, packing: Packing, members: list[Any]) -> Work:
+    steps, sessions, inputs, digests = zip(*members, strict=True)
+    return Group(model, layout, packing, sessions, inputs, digests), steps

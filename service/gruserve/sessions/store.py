@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Sequence, Set
 from dataclasses import dataclass
 
 from gruserve.errors import GruserveError, SessionExpired, TooManySessions, UnknownSession
@@ -46,7 +46,7 @@ class Store(ABC):
 
     def __init__(self, lifetime: Lifetime) -> None:
         self.lifetime = lifetime
-        self.busy: Container[str] = ()
+        self.busy: Set[str] = frozenset()
         self.expired_total = 0
         self.errors_total = 0
 
