@@ -1,53 +1,26 @@
 """Each how-to's own code blocks, run in their order on a model that Keras has just made."""
 
 import csv
-import json
-import re
-import shlex
-import subprocess
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import pytest
 from sklearn.preprocessing import MinMaxScaler
 
-from gruserve.cli import main
-from tests.serving.harness import assert_close, serving_apart
+from tests.manual import follow_page
+from tests.serving.harness import assert_close
 
 pytestmark = pytest.mark.tensorflow
-DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.fixture
 def follow(tmp_path, monkeypatch):
-    """Gives the names that the page's Python left, and the replies that its curl commands printed."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
     def follow(page, folder, **names):
         (tmp_path / folder).mkdir()
-        address, replies = "127.0.0.1:8000", []
-        shelf = {"GRUSERVE_BUNDLE_DIR": str(tmp_path / "cache" / "gruserve" / "bundles")}
-        with ExitStack() as servers:
-            for language, block in re.findall(r"```(\w+)\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL):
-                block = block.replace("127.0.0.1:8000", address)
-                if language == "toml":
-                    Path(block.splitlines()[0].removeprefix("# ")).write_text(block)
-                elif language == "python":
-                    # In a thread, since another test's event loop may be running in this one.
-                    with ThreadPoolExecutor(1) as thread:
-                        thread.submit(exec, block, names).result()
-                for words in map(shlex.split, block.replace("\\\n", "").splitlines() if language == "sh" else ()):
-                    if words[:2] == ["gruserve", "serve"]:
-                        server = servers.enter_context(serving_apart(*words[2:], log=tmp_path / "log", env=shelf))
-                        address = f"127.0.0.1:{server.port}"
-                    elif words[0] == "gruserve":
-                        assert main(words[1:]) == 0
-                    else:
-                        replies.append(json.loads(subprocess.run(words, capture_output=True, check=True).stdout))
-        return names, replies
+        return follow_page(f"docs/{page}", **names)
 
     return follow
 
