@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -145,7 +145,9 @@ def _write_bundle(
         try:
             model = build_model(imported.model, request)
             program = to_program(model)
-        except NotOnnx:
+        except NotOnnx as reason:
+            note = f"{reason}, so the bundle holds a SavedModel, and serving it needs the tensorflow extra"
+            imported = replace(imported, warnings=(*imported.warnings, note))
             model, program = None, saved_model_fallback(request, imported.model)
     _check_formats(formats, program, model)
     surroundings = resolve(toml, program.signature, model.vectorizers if model else {})

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 from gruserve.importers.detect import import_checkpoint
 from gruserve.importers.keras.values import leaves
+from tests.formats.samples import read, refusal_of, weights_in
 from tests.formats.saving import randomise, save
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.filterwarnings("ignore")]
@@ -105,3 +106,25 @@ def test_vocabulary_is_read_whether_learnt_or_given(keras, given, tmp_path):
     for container in ["keras"] if keras.__name__ == "keras" else ["keras", "saved_model"]:
         network = import_checkpoint(save(model, container, tmp_path)).model.network
         assert network.layers[0].vocabulary == text.get_vocabulary()
+
+
+@pytest.mark.parametrize("keras", ["tf_keras"], indirect=True)
+def test_a_tensorflow_1_checkpoint_is_matched_by_name(keras, tmp_path):
+    import tensorflow as tf
+
+    layers = [keras.layers.Bidirectional(keras.layers.GRU(2)), keras.layers.BatchNormalization()]
+    model = randomise(keras.Sequential([keras.Input((None, 3)), *layers]))
+    named = {weight.name.removesuffix(":0"): weight for weight in model.weights}
+    tf.compat.v1.train.Saver(named).save(None, str(tmp_path / "model.ckpt"))
+    (tmp_path / "model.json").write_text(model.to_json())
+    saved = read(tmp_path / "model.ckpt", tmp_path / "model.json")
+    assert weights_in(saved) == [weight.tolist() for weight in model.get_weights()]
+    assert '"Bidirectional"' in refusal_of(tmp_path / "model.ckpt.index")
+
+
+@pytest.mark.parametrize("keras", ["keras"], indirect=True)
+def test_todays_keras_is_recognised_from_its_json(keras, tmp_path):
+    x = keras.Input((None, 3))
+    layers = [keras.layers.Masking(), keras.layers.GRU(2, return_sequences=True), keras.layers.GRU(2)]
+    for model in (keras.Model(x, layers[2](layers[1](layers[0](x)))), keras.Sequential([x, *layers])):
+        assert import_checkpoint(save(model, "weights", tmp_path)).model.era.version == (3, 16, 0)

@@ -32,6 +32,11 @@ def test_the_era_comes_from_the_stamp(file, era):
     assert read(CHECKPOINTS / file).era == era
 
 
+def test_an_early_keras_3_is_recognised_from_its_json():
+    case = CHECKPOINTS / "keras341-normalised-residual"
+    assert read(case / "model.weights.h5", case / "architecture.json").era == Era((3, 4, 0), is_exact=False)
+
+
 def test_the_weights_decide_the_era_and_a_disagreement_is_reported(tmp_path):
     saved = read(HDF5, write_json(tmp_path / "new.json", architecture_of(HDF5) | {"keras_version": "3.4.1"}))
     assert saved.era.major == 2

@@ -20,7 +20,7 @@ class Gate(layers.Layer):
         self.shift = self.add_weight(name="shift", shape=(3,), trainable=False)
 
     def call(self, x):
-        return tf.sigmoid(self.dense(x)) * x + self.shift
+        return tf.math.erfc(self.dense(x)) * x + self.shift
 
 
 class MaskedMean(layers.Layer):
@@ -82,7 +82,9 @@ class Forecaster(keras.Model):
         self.block, self.gate, self.last = Block(), Gate(), layers.GRU(2)
 
     def call(self, x, training=False):
-        return self.last(self.gate(self.block(x)), training=training)
+        y = tf.sin(self.gate(self.block(x)))
+        zeros = self.last.get_initial_state(y if keras.__name__ == "tf_keras" else y.shape[0])
+        return self.last(y, initial_state=zeros, training=training)
 
 
 def wave(x):

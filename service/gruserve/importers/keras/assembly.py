@@ -63,7 +63,7 @@ def assemble(
     _mark_users_classes(network, request.custom_objects)
     place_weights(request, weights, network, era)
     model = SavedKeras(network, era, warnings)
-    code = [layer for layer in every_layer(network.layers) if is_code(layer)]
+    code = [layer for layer in every_layer([call.layer for call in network.calls]) if is_code(layer)]
     if code and request.custom_objects is None:
         raise Refusal(needs_code(code[0]))
     if not code and not weights.need_tensorflow:

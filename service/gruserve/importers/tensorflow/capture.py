@@ -1,13 +1,11 @@
 """Reads a Network off Keras objects: the reverse of the workshop."""
 
-import inspect
 import json
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count, product
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +14,7 @@ from gruserve.graph.saved import Network, Ref, SavedCall, SavedInput, SavedLayer
 from gruserve.importers.keras.stock import WRAPPERS
 from gruserve.importers.keras.topology import read_layer, unique_names
 from gruserve.importers.keras.values import leaves
+from gruserve.importers.tensorflow.symbolic import recording
 from gruserve.importers.tensorflow.user_objects import is_keras_3, is_users
 from gruserve.importers.tensorflow.workshop import wrapped_by
 
@@ -92,7 +91,7 @@ class Capture:
                 return self._keras.Input(shape, dtype=array.dtype.name, name=f"input_{next(numbers)}")
 
             # The user's code may fail in any way on a tensor without values.
-            with suppress(Exception), self._opening([composite, *opened]):
+            with suppress(Exception), recording(self._keras, [composite, *opened]):
                 inputs = tf.nest.map_structure(symbol, example)
                 outputs = composite(inputs)
                 network = self.between(inputs, outputs)
@@ -103,22 +102,6 @@ class Capture:
                     network, inputs=declared, outputs=network.outputs if isinstance(outputs, dict) else numbered
                 )
         return None
-
-    @contextmanager
-    def _opening(self, composites: list[Any]) -> Iterator[None]:
-        """While it lasts, these layers leave the calls of the layers inside them in the graph, instead of their own."""
-
-        def call_through(live: Any, *args: Any, **kwargs: Any) -> Any:
-            parameters = inspect.signature(live.call).parameters
-            if "mask" in parameters and "mask" not in kwargs and args and len(args) <= list(parameters).index("mask"):
-                kwargs["mask"] = getattr(args[0], "_keras_mask", None)
-            kwargs = {key: item for key, item in kwargs.items() if key != "training" or key in parameters}
-            return live.call(*args, **kwargs)
-
-        with ExitStack() as stack:
-            for composite_class in {type(live) for live in composites}:
-                stack.enter_context(mock.patch.object(composite_class, "__call__", call_through))
-            yield
 
     def _chain(self, model: Any) -> Network:
         layers = [self.layer(live) for live in model.layers]

@@ -25,7 +25,10 @@ def trace(call: Call, kwargs: dict[str, Any], request: Request, why: str) -> lis
     except NotOnnx:
         raise
     except Refusal as error:
-        raise Unsupported(f"{why}; {error}" if is_stock and why not in str(error) else str(error)) from error
+        message = f"{why}; {error}" if is_stock and why not in str(error) else str(error)
+        if "activation" in why and request.custom_objects is None and "--custom-objects" not in message:
+            message += " (a function of your own also needs --custom-objects)"
+        raise Unsupported(message) from error
 
 
 def saved_model_fallback(request: Request, model: SavedKeras) -> Program:

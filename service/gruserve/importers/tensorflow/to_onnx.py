@@ -9,6 +9,7 @@ import onnx
 import onnxruntime
 import tensorflow as tf
 import tf2onnx
+from tf2onnx.handler import tf_op
 
 from gruserve.bundle import Array
 from gruserve.errors import NotOnnx
@@ -19,6 +20,19 @@ from gruserve.ops.traced import Trace
 
 Function = Callable[..., list[Any]]
 _TOLERANCES = {"float64": 1e-9, "float16": 2e-2}
+
+
+@tf_op("Erfc")
+class _Erfc:
+    """The exact gelu of Keras 3 uses it, and tf2onnx lacks it."""
+
+    @classmethod
+    def version_9(cls, graph: Any, node: Any, **unused: Any) -> None:
+        dtype = tf2onnx.utils.map_onnx_to_numpy_type(graph.get_dtype(node.input[0]))
+        one = graph.make_const(tf2onnx.utils.make_name("one"), np.ones((), dtype))
+        erf = graph.make_node("Erf", [node.input[0]])
+        node.type = "Sub"
+        graph.replace_inputs(node, [one.output[0], erf.output[0]])
 
 
 def eager(function: Function, types: Sequence[TensorType]) -> Callable[[Sequence[Array]], list[Array]]:

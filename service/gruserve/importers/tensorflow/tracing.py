@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from gruserve.errors import Refusal, Unsupported
+from gruserve.errors import NotOnnx, Refusal, Unsupported
 from gruserve.graph.calls import Call, Signal, signals_in
 from gruserve.graph.core import Value
 from gruserve.graph.saved import SavedLayer
@@ -26,6 +26,8 @@ def trace_call(workshop: Workshop, call: Call, kwargs: dict[str, Any]) -> list[S
     layer, args = call.layer, call.args
     if has_plain_cells(layer):
         return trace_recurrent(workshop, call)
+    if layer.class_name == "TFOpLambda" and layer.config["function"].rpartition(".")[2] in ("shape", "size"):
+        raise NotOnnx(f"{title(layer)} turns a tensor's shape into values, which our graph doesn't follow")
     has_mask = kwargs.get("mask") is not None or any(signal.mask for signal in signals_in(args))
     if has_mask and any(map(is_recurrent, every_layer([layer]))) and not workshop.keeps_the_rules(with_masks=True):
         raise Unsupported("it can't be traced, since today's Keras treats its mask otherwise than its own did")
