@@ -107,6 +107,25 @@ def test_the_shortest_sequence_is_found_even_where_a_shorter_one_aborts_onnxrunt
     assert not converted.signature.streams
 
 
+@pytest.mark.parametrize(
+    ("tail", "frames"),
+    [("n = Shape<start=1, end=2>(x) at = Slice(P, {0}, n) y = Add(s, at)", 9), ("y = Reshape(s, {0,-1,28})", 21)],
+)
+def test_a_free_length_with_a_limit_or_a_stride_stays_free(convert, tail, frames):
+    model, x = graph("float[N,T,3] x", "float y", ENCODER + tail, P=(9, 4)), random(2, frames, 3)
+    converted = convert(model)
+    assert converted.shapes[0] == ("batch", "time", 3)
+    assert_same(converted.whole(x), run_onnx(model, x))
+    converted.assert_matches_its_reference()
+
+
+def test_a_sequence_that_comes_out_empty_fails_instead_of_aborting(convert):
+    body = f"end = ReduceMax(n) cropped = Slice(x, {{0}}, end, {{0}}) ys, y = {GRU}(cropped, W, R, B)"
+    converted = convert(graph("float[T,N,3] x, int64[N] n", "float y", body))
+    with pytest.raises(Exception, match="Reshape"):
+        converted.whole(random(5, 2, 3), np.int64([0, 0]))
+
+
 def test_token_ids_get_the_size_of_the_smallest_table(convert):
     body = "ids = Cast<to=7>(tokens) a = Gather(E, ids) b = Gather(F, ids) x = Add(a, b)" + ENCODER
     converted = convert(graph("float[N,T] tokens", "float s", body, E=(11, 3), F=(9, 3)))

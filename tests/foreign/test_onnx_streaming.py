@@ -52,7 +52,7 @@ def test_the_node_that_prevents_streaming_is_named(convert, body):
 
 def test_lengths_as_an_input_batch_but_do_not_stream(convert):
     model = graph("float[T,N,3] x, int32[N] lengths", "float y", f"ys, y = {GRU}(x, W, R, B, lengths)")
-    converted, arrays = convert(model), [random(5, 3, 3), np.int32([5, 1, 3])]
+    converted, arrays = convert(model), [random(5, 3, 3), np.int32([5, 0, 3])]
     assert converted.signature.batches
     assert "sequence_lens" in converted.signature.why_not_streaming
     assert_same(converted.whole(*arrays), run_onnx(model, *arrays))

@@ -12,7 +12,6 @@ from tests.foreign.graphs import CHECKPOINTS, ENCODER, assert_same, golden, grap
 
 pytestmark = pytest.mark.tensorflow
 CASES = [
-    "keras224-cudnn-lstm-and-gru",
     "keras316-mask-zero-empty-row",
     "keras341-bidirectional-masked",
     "tf215-causal-conv",

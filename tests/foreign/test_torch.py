@@ -150,6 +150,9 @@ def test_packed_sequences_keep_their_lengths(project, result, batches):
     assert converted.signature.batches == batches
     assert not converted.signature.streams
     assert_same(converted.whole(*arrays), source(*arrays))
+    for length in (0, 10):
+        with pytest.raises(Exception, match="sequence_lens"):
+            converted.whole(arrays[0], np.int64([2, length, 4]))
     converted.assert_matches_its_reference()
 
 

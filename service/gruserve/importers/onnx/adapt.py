@@ -22,6 +22,7 @@ from gruserve.importers.onnx import runtime
 from gruserve.importers.onnx.bench import Bench, Source
 from gruserve.importers.onnx.file import WEIGHTS, write_model
 from gruserve.importers.onnx.fit import Fitted, fit
+from gruserve.importers.onnx.guards import guard_lookups, guard_recurrent_nodes
 from gruserve.importers.onnx.layers import name_nodes_after_layers
 from gruserve.importers.onnx.pairs import Run, likely_pairs, pair_state
 from gruserve.importers.onnx.ports import (
@@ -31,12 +32,12 @@ from gruserve.importers.onnx.ports import (
     declare_ports,
     declared_inputs,
     draw,
-    guard_lookups,
 )
 from gruserve.importers.onnx.repairs import Opened, open_graph
 from gruserve.importers.onnx.sandbox import Failed, NeverEnds, Sandbox
 from gruserve.importers.onnx.state import DoesNotStream, Stateful, lift_state
 from gruserve.importers.request import Imported, Request
+from gruserve.importers.user_code import blamed_on
 
 
 @dataclass(frozen=True)
@@ -95,19 +96,11 @@ def _adapt(request: Request, export: Export | None, sandbox: Sandbox) -> Importe
     guard_lookups(model, declared)
     bench = Bench(sandbox, scratch.path, export.source if export and export.source.any_size else None)
 
-    why_not_streaming = None
     if request.state_pairs:
         paired = pair_state(bench, model, declared, request.state_pairs)
-        fitted, stateful = paired.fitted, paired.stateful
+        fitted, stateful, why_not_streaming = paired.fitted, paired.stateful, None
     else:
-        fitted = fit(bench, model, declared)
-        try:
-            stateful = lift_state(bench, fitted)
-        except DoesNotStream as error:
-            stateful, why_not_streaming = Stateful(fitted.model), str(error)
-            if likely := likely_pairs(fitted):
-                fitted = replace(fitted, frame_axes={})
-                why_not_streaming = f"it seems to carry its own state: convert it with {likely}. As it is, {error}"
+        fitted, stateful, why_not_streaming = _with_lifted_state(bench, fit(bench, model, declared))
     source = export.source if export else _on_onnxruntime(bench, opened, scratch, fitted)
     run = paired.from_zeros(source.run) if request.state_pairs else source.run
 
@@ -119,9 +112,11 @@ def _adapt(request: Request, export: Export | None, sandbox: Sandbox) -> Importe
     )
     outputs, state = (tuple(port.tensor() for port in ports) for ports in (fitted.outputs, stateful.states))
     final, values = _finished(fitted, stateful, opened), bench.values
+    if why_not_streaming:
+        guard_recurrent_nodes(final, refuse_empty_rows=bench.judge is not None)
 
     def draw_inputs(rows: int, frames: int) -> list[Array]:
-        sizes = fitted.sizes | {BATCH: rows} | dict.fromkeys(fitted.clocks, frames)
+        sizes = fitted.sizes | {BATCH: rows} | dict.fromkeys(fitted.clocks if fitted.any_length else (), frames)
         return list(draw(fitted.inputs, sizes, values, seed=rows * 1000 + frames).values())
 
     choices = repr((export.digest if export else opened.digest, request.inputs, request.outputs, request.state_pairs))
@@ -137,6 +132,17 @@ def _adapt(request: Request, export: Export | None, sandbox: Sandbox) -> Importe
     warnings = (*(export.warnings if export else ()), *_warnings(fitted))
     origin = export.origin if export else Origin("ONNX", opened.producer)
     return Imported(origin, program, [_reference(source.name, run, fitted)], warnings)
+
+
+def _with_lifted_state(bench: Bench, fitted: Fitted) -> tuple[Fitted, Stateful, str | None]:
+    try:
+        return fitted, lift_state(bench, fitted), None
+    except DoesNotStream as error:
+        why = str(error)
+    if likely := likely_pairs(fitted):
+        fitted = replace(fitted, frame_axes={})
+        why = f"it seems to carry its own state: convert it with {likely}. As it is, {why}"
+    return fitted, Stateful(fitted.model), why
 
 
 def _finished(fitted: Fitted, stateful: Stateful, opened: Opened) -> ModelProto:
@@ -176,9 +182,9 @@ def _on_onnxruntime(bench: Bench, opened: Opened, scratch: _Scratch, fitted: Fit
 
 def _reference(name: str, run: Run, fitted: Fitted) -> Reference:
     def with_batch_axis(arrays: list[Array]) -> list[Array]:
-        """A source that squeezes its outputs drops the axis of a lone row or frame."""
-        pairs = zip(fitted.outputs, run(arrays), strict=True)
-        return [_unsqueezed(array, port.dims) for port, array in pairs]
+        """A source that squeezes its outputs drops the axis of a lone row."""
+        with blamed_on(f"checking the conversion against {name}"):
+            return [_unsqueezed(array, port.dims) for port, array in zip(fitted.outputs, run(arrays), strict=True)]
 
     frames = [size for axis, size in fitted.sizes.items() if axis.startswith(TIME) and axis in fitted.by_habit]
     rows = fitted.sizes.get(BATCH) if BATCH in fitted.by_habit else None

@@ -1,6 +1,7 @@
 """Finds sizes at which a graph runs, and from one run, which input axes are its rows and its frames."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
@@ -99,12 +100,11 @@ def name_axes(flow: Flow, declared: Sequence[Port]) -> tuple[list[Port], Sizes]:
 def choose_values(bench: Bench, model: ModelProto, ports: Sequence[Port], sizes: Sizes) -> Values:
     """The most telling kind of input that the graph has finite answers for."""
     for values in Values:
-        try:
-            runs = (bench.run(model, draw(ports, sizes, values, seed)) for seed in range(3))
-            if all(np.isfinite(output).all() for outputs in runs for output in outputs):
+        with suppress(Failed):
+            trials = [draw(ports, sizes, values, seed) for seed in range(3)]
+            finite = all(np.isfinite(output).all() for feeds in trials for output in bench.run(model, feeds))
+            if finite and (values is Values.ONES or all(map(bench.judge_accepts, trials))):
                 return values
-        except Failed:
-            continue
     raise Refusal("it gives NaN or infinity for every input that was tried; check the weights, and export it again")
 
 

@@ -53,13 +53,20 @@ class Bench:
         except Failed:
             return None
         if self.judge:
-            try:
-                wanted = self.judge.run(list(feeds.values()))
-            except Exception:
+            if (wanted := self._judged(feeds)) is None:
                 return outputs if judge_may_fail else None
             if not agree([np.squeeze(each) for each in outputs], [np.squeeze(each) for each in wanted], 10 * TOLERANCE):
                 return None
         return outputs if all(output.size for output in outputs) else None
+
+    def judge_accepts(self, feeds: dict[str, Array]) -> bool:
+        return self.judge is None or self._judged(feeds) is not None
+
+    def _judged(self, feeds: dict[str, Array]) -> list[Array] | None:
+        try:
+            return self.judge.run(list(feeds.values())) if self.judge else None
+        except Exception:
+            return None
 
 
 def agree(got: Sequence[Array] | None, wanted: Sequence[Array] | None, tolerance: float = TOLERANCE) -> bool:

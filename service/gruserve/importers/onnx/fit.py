@@ -10,9 +10,9 @@ from gruserve.bundle import Array
 from gruserve.graph.onnx_edit import title
 from gruserve.importers.onnx.axes import choose_values, first_run, name_axes, places_of
 from gruserve.importers.onnx.bench import Bench, agree, taking
-from gruserve.importers.onnx.flow import Flow, Place, Use
+from gruserve.importers.onnx.flow import Flow, Use
 from gruserve.importers.onnx.loosen import loosened
-from gruserve.importers.onnx.ports import ANY, BATCH, TIME, Port, Sizes, refuse_dtype
+from gruserve.importers.onnx.ports import ANY, BATCH, TIME, Port, Sizes, Values, refuse_dtype
 from gruserve.importers.onnx.sandbox import Failed
 from gruserve.importers.onnx.wrap import Along, scanned
 
@@ -25,6 +25,7 @@ class Fitted:
     """sizes: some at which the source runs. by_habit: the axes that we freed, which the source takes at no other size.
 
     frame_axes: where frames run in the inputs whose length stays fixed.
+    any_length: whether it takes every length from `min_frames` on, not only multiples or those up to a limit.
     """
 
     model: ModelProto
@@ -37,6 +38,7 @@ class Fitted:
     why_fixed_length: str | None = None
     why_not_batching: str | None = None
     row_by_row: bool = False
+    any_length: bool = True
 
     @property
     def clocks(self) -> list[str]:
@@ -67,8 +69,12 @@ def fit(bench: Bench, model: ModelProto, declared: Sequence[Port], free_time: bo
         return fitter.finish(kept)
     options = [kept]
     mended = replace(start, model=loosened(start.model, flow, places_of(ports, "")))
-    feeds = bench.draw(ports, sizes)
-    if agree(bench.attempt(mended.model, feeds), bench.run(model, feeds)):
+    # Wherever the original gives an answer, that is the answer.
+    stated_free = [name for name in sizes if name not in stated_fixed]
+    others = [sizes | {name: size} for name in stated_free for size in (sizes[name] + 1, 2 * sizes[name])]
+    trials = [bench.draw(ports, each) for each in (sizes, *others)]
+    answered = [(feeds, wanted) for feeds in trials if (wanted := bench.attempt(start.model, feeds))]
+    if answered and all(agree(bench.attempt(mended.model, feeds), wanted) for feeds, wanted in answered):
         freed = fitter.settle(mended, is_loosened=True)
         stuck = set(sizes) - set(kept.sizes) | ({BATCH} if kept.why_not_batching else set())
         options.append(freed if bench.judge else replace(freed, by_habit=freed.by_habit | stuck))
@@ -119,27 +125,23 @@ class _Fitter:
         for length in (frames + 1, 2 * frames + 3):
             feeds = self.bench.draw(fitted.inputs, fitted.sizes | {clock: length})
             if not self.bench.attempt(fitted.model, feeds):
-                # Strides may ask for a multiple. A graph that is free by its own word keeps that freedom.
-                multiples = not unproven and (is_loosened or not self._has_constant_reshape(places))
-                return None if multiples and self._attempt(fitted, {clock: 2 * frames}) else fixed
+                contradicted = self.bench.judge and self.bench.judge_accepts(feeds)
+                if unproven or contradicted:
+                    return fixed
+                # A stride may ask for a multiple, or a table for a limit. A graph that is free by its word stays so.
+                nearby = (n for n in (2 * frames, frames + 1, frames - 1) if n)
+                return None if any(self._attempt(fitted, {clock: n}) for n in nearby) else fixed
             if unproven and (node := self.bench.follow(fitted.model, feeds).first_use(places, Use.TIES)):
                 return f"{fixed} by {title(node)}"
         return None
-
-    def _has_constant_reshape(self, places: list[Place]) -> bool:
-        flow, groups = self.flow, {self.flow.group(place) for place in places}
-        reshapes = [node for node in flow.graph.node if node.op_type == "Reshape" and node.input[1] not in flow.sized]
-        return any(
-            size > 0 and groups.intersection(flow.groups(track))
-            for node in reshapes
-            for size, track in zip(np.asarray(flow.trace[node.input[1]].value), flow.of(node.output[0]), strict=True)
-        )
 
     def _why_not_batching(self, fitted: Fitted) -> str | None:
         bench, flow = self.bench, self.flow
         axes = {port.name: axis for port in fitted.inputs if (axis := port.axis(BATCH)) is not None}
         if lacking := [port.name for port in fitted.inputs if port.name not in axes]:
             return f"the input {lacking[0]!r} has no batch axis"
+        if bench.values is Values.ONES:
+            return "it ran only on inputs of all ones, which can't show that its rows are independent"
         groups = {flow.group(place) for place in places_of(fitted.inputs, BATCH)}
         for node, root, use in flow.uses:
             pools = use is Use.MIXES and flow.group(root) in groups and node.op_type.startswith(_POOL_ROWS)
@@ -169,7 +171,11 @@ class _Fitter:
         if BATCH in fitted.sizes and not all(self._attempt(fitted, {BATCH: rows}) for rows in (1, _ROWS)):
             fitted = replace(fitted, by_habit=fitted.by_habit | {BATCH})
         min_frames = {clock: self._shortest(fitted, clock) for clock in fitted.clocks}
-        return replace(fitted, outputs=measure_outputs(self.bench, fitted), min_frames=min_frames)
+        lengths = [{clock: 2 * least + more} for clock, least in min_frames.items() for more in (10, 11, 64)]
+        any_length = all(self._attempt(fitted, length) for length in lengths)
+        return replace(
+            fitted, outputs=measure_outputs(self.bench, fitted), min_frames=min_frames, any_length=any_length
+        )
 
     def _without_batch(self, fitted: Fitted) -> Fitted:
         rows = fitted.sizes[BATCH]
@@ -206,8 +212,10 @@ class _Fitter:
         while enough - too_short > 1:
             middle = (too_short + enough) // 2
             too_short, enough = (too_short, middle) if self._attempt(fitted, {clock: middle}) else (middle, enough)
-        # Where only multiples work, the search may have stepped over a length that does.
-        return enough if self._attempt(fitted, {clock: enough + 1}) else 2
+        if self._attempt(fitted, {clock: enough + 1}):
+            return enough
+        # Only multiples work, so the search may have stepped over one.
+        return next((n for n in range(2, enough) if not enough % n and self._attempt(fitted, {clock: n})), enough)
 
 
 def measure_outputs(bench: Bench, fitted: Fitted) -> list[Port]:
@@ -215,6 +223,7 @@ def measure_outputs(bench: Bench, fitted: Fitted) -> list[Port]:
     trials = [fitted.sizes]
     for name, size in fitted.sizes.items():
         trials += [fitted.sizes | {name: size + 1}, fitted.sizes | {name: 2 * size}]
+        trials += [fitted.sizes | {name: size - 1}] * (size > 2)
     runs = []
     for sizes in trials:
         try:

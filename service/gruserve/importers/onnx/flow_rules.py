@@ -68,7 +68,13 @@ def follow(graph: GraphProto, trace: Trace) -> Flow:
             continue
         rule = _RULES.get(node.op_type, _unknown) if node.domain in ("", "ai.onnx") else _unknown
         for output in (name for name in node.output if name in trace):
-            flow.tracks[output] = tuple(rule(Call(flow, node, attributes(node), output)))
+            call = Call(flow, node, attributes(node), output)
+            try:
+                tracks = rule(call)
+            except (LookupError, ValueError, ZeroDivisionError):
+                # A form that the rule doesn't foresee, such as a scalar or an empty tensor.
+                tracks = _unknown(call)
+            flow.tracks[output] = tuple(tracks if len(tracks) == len(call.after) else _unknown(call))
     return flow
 
 

@@ -7,11 +7,11 @@ from enum import Enum, auto
 from typing import Any, cast, get_args
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, helper
+from onnx import GraphProto, NodeProto, helper
 
 from gruserve.bundle import Array, Axis, Dtype, Tensor
 from gruserve.errors import Refusal
-from gruserve.graph.onnx_edit import END, FUSED, Editor, all_nodes, attributes, declare, replace_all, slot, tidy
+from gruserve.graph.onnx_edit import FUSED, all_nodes, attributes, declare, replace_all, slot
 
 BATCH = "batch"
 TIME = "time"
@@ -20,8 +20,7 @@ MAX_PROBE_ELEMENTS = 2**26
 # A free axis has a name: BATCH, or TIME or ANY with a number. Axes of one name are equally long.
 Sizes = dict[str, int]
 
-_KEEP_ALL_VALUES = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile")
-_KEEP_SOME_VALUES = (*_KEEP_ALL_VALUES, "Slice", "Gather", "Split")
+KEEP_ALL_VALUES = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile")
 
 
 class Values(Enum):
@@ -75,9 +74,9 @@ def declared_inputs(graph: GraphProto) -> list[Port]:
         if not kind.HasField("shape"):
             raise Refusal(f"the input {value.name!r} has no shape; export the model with one")
         dims = tuple(dim.dim_value if dim.dim_value > 0 else dim.dim_param for dim in kind.shape.dim)
-        reached = _holding_values_of(graph, {value.name}, _KEEP_ALL_VALUES)
-        vocabulary = min((size for node, size in _lookups(graph) if node.input[1] in reached), default=None)
-        sorted_too = _holding_values_of(graph, {value.name}, (*_KEEP_ALL_VALUES, "TopK"))
+        reached = holding_values_of(graph, {value.name}, KEEP_ALL_VALUES)
+        vocabulary = min((size for node, size in lookups(graph) if node.input[1] in reached), default=None)
+        sorted_too = holding_values_of(graph, {value.name}, (*KEEP_ALL_VALUES, "TopK"))
         counts = any(node.op_type in FUSED and slot(node.input, 4) in sorted_too for node in all_nodes(graph))
         ports.append(Port(value.name, dtype, dims, vocabulary, counts))
     if not ports:
@@ -85,7 +84,7 @@ def declared_inputs(graph: GraphProto) -> list[Port]:
     return ports
 
 
-def _holding_values_of(graph: GraphProto, names: set[str], through: tuple[str, ...]) -> set[str]:
+def holding_values_of(graph: GraphProto, names: set[str], through: tuple[str, ...]) -> set[str]:
     names = set(names)
     for node in all_nodes(graph):
         if node.op_type in through and node.input[0] in names:
@@ -93,7 +92,7 @@ def _holding_values_of(graph: GraphProto, names: set[str], through: tuple[str, .
     return names
 
 
-def _lookups(graph: GraphProto) -> Iterator[tuple[NodeProto, int]]:
+def lookups(graph: GraphProto) -> Iterator[tuple[NodeProto, int]]:
     tables = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
     for node in graph.node:
         if node.op_type in ("Identity", "Cast", "DequantizeLinear") and node.input[0] in tables:
@@ -103,20 +102,8 @@ def _lookups(graph: GraphProto) -> Iterator[tuple[NodeProto, int]]:
 
 
 def count_lookup_weights(graph: GraphProto) -> int:
-    tables = {node.input[0] for node, _ in _lookups(graph)}
+    tables = {node.input[0] for node, _ in lookups(graph)}
     return sum(math.prod(t.dims) for t in graph.initializer if t.name in tables and len(t.dims) > 1)
-
-
-def guard_lookups(model: ModelProto, ports: Sequence[Port]) -> None:
-    """Gather takes -1 for the last row. Where ids are only part of an input, no vocabulary can keep that out."""
-    editor = Editor.of(model)
-    unchecked = {port.name for port in ports if port.vocabulary is None}
-    reached = _holding_values_of(model.graph, unchecked, _KEEP_SOME_VALUES)
-    for node, _ in list(_lookups(model.graph)):
-        if node.input[1] in reached:
-            ids = editor.cast(node.input[1], np.int64)
-            node.input[1] = editor.op("Where", editor.op("Less", ids, editor.constant(0)), editor.constant(END), ids)
-    tidy(model.graph)
 
 
 def declare_ports(field: Any, ports: Sequence[Port]) -> None:
@@ -136,8 +123,12 @@ def draw(ports: Sequence[Port], sizes: Sizes, values: Values, seed: int = 0) -> 
         array: Array
         if values is Values.ONES:
             array = np.ones(shape)
-        elif port.counts_frames or (port.dtype.kind in "iu" and port.dims == (BATCH,) and not port.vocabulary):
+        elif port.counts_frames or (
+            port.dtype.kind in "iu" and len(shape) == 1 and port.axis(TIME) is None and not port.vocabulary
+        ):
             array = rng.integers(1, frames + 1 if port.counts_frames or values is Values.SIGNED else 2, shape)
+            # Longest first, which is all that some code for packed sequences accepts.
+            array = -np.sort(-array, None).reshape(shape)
         elif port.vocabulary or port.dtype.kind != "f" or values is Values.ZERO_OR_ONE:
             array = rng.integers(0, port.vocabulary or 2, shape)
         else:
