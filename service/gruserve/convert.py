@@ -147,8 +147,9 @@ def _write_bundle(
             program = to_program(model)
         except NotOnnx as reason:
             note = f"{reason}, so the bundle holds a SavedModel, and serving it needs the tensorflow extra"
-            imported = replace(imported, warnings=(*imported.warnings, note))
-            model, program = None, saved_model_fallback(request, imported.model)
+            model, (program, references) = None, saved_model_fallback(request, imported.model)
+            references = imported.references or references
+            imported = replace(imported, references=references, warnings=(*imported.warnings, note))
     _check_formats(formats, program, model)
     surroundings = resolve(toml, program.signature, model.vectorizers if model else {})
 

@@ -69,9 +69,10 @@ def chain(keras, *layers, frames=None):
     return randomise(keras.Model(x, y))
 
 
+@only_keras_2
 def test_a_custom_layer_passes_the_mask_on_and_streams(keras, code):
     model = chain(keras, keras.layers.Masking(), code.Gate(), keras.layers.GRU(2, return_sequences=True))
-    bundle = converted(model, "keras" if keras.__name__ == "keras" else "h5", code)
+    bundle = converted(model, "h5", code)
     assert_same_answers(bundle, model)
     assert fused_nodes(bundle) == 1
 
@@ -111,10 +112,11 @@ def test_a_layer_that_mixes_rows_is_refused(keras, code):
         converted(model, "h5", code)
 
 
+@only_keras_3
 def test_custom_cells_and_gate_activations_keep_their_state_under_a_mask(keras, code):
     gru = keras.layers.GRU(2, activation=code.wave, return_sequences=True, return_state=True)
     model = chain(keras, keras.layers.Masking(), keras.layers.RNN(code.LeakyCell(), return_sequences=True), gru)
-    assert_same_answers(converted(model, "keras" if keras.__name__ == "keras" else "h5", code), model)
+    assert_same_answers(converted(model, "keras", code), model)
 
 
 @only_keras_2

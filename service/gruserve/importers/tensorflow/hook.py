@@ -5,7 +5,7 @@ from typing import Any
 from gruserve.errors import NotOnnx, Refusal, Unsupported
 from gruserve.frameworks import require
 from gruserve.graph.calls import Call, Signal
-from gruserve.graph.program import Program
+from gruserve.graph.program import Program, Reference
 from gruserve.graph.saved import SavedKeras
 from gruserve.importers.keras.assembly import framework_for
 from gruserve.importers.keras.stock import every_layer, is_code
@@ -31,9 +31,11 @@ def trace(call: Call, kwargs: dict[str, Any], request: Request, why: str) -> lis
         raise Unsupported(message) from error
 
 
-def saved_model_fallback(request: Request, model: SavedKeras) -> Program:
+def saved_model_fallback(request: Request, model: SavedKeras) -> tuple[Program, list[Reference]]:
     """For a model in which `trace` has met something that ONNX can't express."""
     from gruserve.importers.tensorflow.program import saved_model_program
+    from gruserve.importers.tensorflow.reference import references_for
     from gruserve.importers.tensorflow.workshop import workshop_for
 
-    return saved_model_program(model.network, workshop_for(request, model.era))
+    workshop = workshop_for(request, model.era)
+    return saved_model_program(model.network, workshop), references_for(model.network, workshop)

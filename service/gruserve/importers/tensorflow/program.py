@@ -11,14 +11,14 @@ from gruserve.bundle import SAVED_MODEL, Array, Axis, Dtype, Layer, Signature, T
 from gruserve.errors import Refusal
 from gruserve.graph.program import Program
 from gruserve.graph.saved import Network, Ref, SavedInput, SavedLayer
+from gruserve.importers.keras.era import describe
 from gruserve.importers.keras.stock import every_layer
 from gruserve.importers.keras.values import leaves
 from gruserve.importers.tensorflow.cells import Recurrence
 from gruserve.importers.tensorflow.fingerprint import fingerprint
-from gruserve.importers.tensorflow.reference import zeros_for
+from gruserve.importers.tensorflow.reference import has_masks, zeros_for
 from gruserve.importers.tensorflow.workshop import Workshop, is_recurrent, split_recurrent_inputs
 from gruserve.importers.user_code import blamed_on
-from gruserve.ops.recurrent.layers import _outputs_state_when_masked
 
 _ROWS = (3, 2)
 _FRAMES = (23, 19)
@@ -42,13 +42,15 @@ class _Run:
         use = split_recurrent_inputs(layer, args, kwargs)
         frames, name = use.args[0], self._unused(layer.name)
         mask = leaves(use.kwargs.get("mask"))[0]
-        mask = getattr(frames, "_keras_mask", None) if mask is None else mask
+        given, era = use.kwargs.get("initial_state"), self.workshop.era
+        # Keras 3 ignores the input's mask beside an initial state, and from 3.16 on hands no mask to later layers.
+        if mask is None and (era.major < 3 or given is None):
+            mask = getattr(frames, "_keras_mask", None)
         recurrence = Recurrence(layer.live)
-        given = use.kwargs.get("initial_state")
         state = self._resume(name, recurrence.initial_state(frames) if given is None else leaves(given))
         sequence, last, state = self._scan(recurrence, name, frames, mask, state, use.kwargs.get("constants") or [])
         self.after |= {f"{name}_state_{index}": value for index, value in enumerate(state)}
-        if layer.live.return_sequences:
+        if layer.live.return_sequences and era.version < (3, 16):
             sequence._keras_mask = mask
         return [sequence if layer.live.return_sequences else last, *(state if layer.live.return_state else [])]
 
@@ -77,8 +79,7 @@ class _Run:
         def step(carry: tuple[Any, list[Any]], now: tuple[Any, Any]) -> tuple[Any, list[Any]]:
             output, following = recurrence.step(now[0], carry[1], constants)
             if mask is not None:
-                instead = carry[1][0] if _outputs_state_when_masked(self.workshop.era, False) else carry[0]
-                output = _choose(now[1], output, instead if repeats else tf.zeros_like(output))
+                output = _choose(now[1], output, carry[0] if repeats else tf.zeros_like(output))
                 following = [_choose(now[1], new, old) for new, old in zip(following, carry[1], strict=True)]
             return tf.ensure_shape(output, carry[0].shape), [
                 tf.ensure_shape(new, old.shape) for new, old in zip(following, carry[1], strict=True)
@@ -94,6 +95,11 @@ class _Run:
 def saved_model_program(network: Network, workshop: Workshop) -> Program:
     if any(item.shape is None or item.dtype == "string" for item in network.inputs):
         raise Refusal("a model that ONNX can't express needs numeric inputs of known shapes; save it with an Input")
+    if not workshop.keeps_the_rules(has_masks(network)):
+        raise Refusal(
+            f"ONNX can't express this model, and today's Keras doesn't compute it as {describe(workshop.era)} did; "
+            "load it in a later Keras, check its answers, and save it again"
+        )
     workshop.run(network, [tf.constant(zeros_for(item)) for item in network.inputs])
     signature = _signature(network, workshop)
     layers = every_layer(network.layers)
