@@ -36,7 +36,8 @@ def load_catalog(settings: Settings) -> Catalog:
         allow_code=settings.allow_code,
     )
     try:
-        catalog.load()
+        # The user's cache outlasts projects, so what it holds may be long forgotten.
+        catalog.load(fall_back=settings.bundle_dir is not None)
     except BaseException:
         catalog.close()
         raise

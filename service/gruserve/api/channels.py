@@ -12,6 +12,8 @@ from gruserve.api.problems import problem_of, status_of
 from gruserve.api.requests import read_json_step
 from gruserve.api.service import Service
 from gruserve.errors import BadInput, StepConflict, TooLarge
+from gruserve.sessions.layout import Layout
+from gruserve.sessions.packing import Packing
 from gruserve.sessions.step import UNNUMBERED, Step
 
 
@@ -124,6 +126,8 @@ class StreamChannel(Channel):
         self._max_steps = min(service.settings.max_rows, service.settings.max_queue)
         self._steps: list[Step] = []
         self._left = 0
+        self._max_values = service.settings.max_output_values
+        self._values = 0
 
     def _begin(self, data: bytes, text: bool) -> None:
         if text:
@@ -132,10 +136,20 @@ class StreamChannel(Channel):
         if (shortcut := self._service.shortcut) is not None and (applied := shortcut.apply(*columns)) is not None:
             asyncio.get_running_loop().call_soon(self._answer, binary.applied_reply(applied), False)
             return
-        done = self._step_done
-        steps = [Step(key, body, number, True, done) for key, number, body in zip(*columns, strict=True)]
+        done, read, self._values = self._step_done, self._read, 0
+        steps = [Step(key, body, number, True, done, read) for key, number, body in zip(*columns, strict=True)]
         self._submit(steps)
         self._steps, self._left = steps, len(steps)
+
+    def _read(self, layout: Layout, data: bytes) -> tuple[Packing, bytes, None]:
+        """The limit on a reply holds for the whole message, or a small one could ask for any amount of memory."""
+        if (packing := layout.raw_sizes.get(len(data))) is None:
+            packing, data = layout.read_raw(data)
+        self._values += layout.codec.reply_values(1, layout.window or packing.most_frames)
+        if self._values > self._max_values:
+            problem = f"the message's replies would hold more than the limit of {self._max_values} numbers"
+            raise TooLarge(f"{problem}; send this step in another")
+        return packing, data, None
 
     def _step_done(self, step: Step) -> None:
         self._left -= 1

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from gruserve.bundle import Axis, Tensor
-from gruserve.engine.codec import frames_axis
 from gruserve.engine.model import Model
 from gruserve.engine.tensors import without_batch
+from gruserve.surroundings.layout import frame_axis
 
 SESSION_ID = "example"
 MAX_VALUES = 20_000
@@ -24,7 +24,7 @@ def examples_of(model: Model) -> dict[str, dict[str, Any]]:
     window = model.manifest.surroundings.window
     streams = model.signature.streams and not window
     rows = {tensor: _value(tensor, without_batch(tensor), frames) for tensor in inputs}
-    stepped = [tensor for tensor in inputs if (tensor.time_axis if streams else frames_axis(tensor)) is not None]
+    stepped = [tensor for tensor in inputs if (tensor.time_axis if streams else frame_axis(tensor)) is not None]
     if not stepped:
         return found
     create: dict[str, Any] = {"model": model.name, "id": SESSION_ID}
@@ -33,7 +33,7 @@ def examples_of(model: Model) -> dict[str, dict[str, Any]]:
     if streams:
         state = {t.name: np.zeros(_lengths(without_batch(t), 0), t.dtype) for t in model.signature.state}
     else:
-        create["window"] = window or _lengths(stepped[0].shape, frames)[frames_axis(stepped[0]) or 0]
+        create["window"] = window or _lengths(stepped[0].shape, frames)[frame_axis(stepped[0]) or 0]
         state = {}
     step = {tensor.name: rows[tensor] for tensor in stepped}
     return found | {

@@ -5,9 +5,15 @@ import csv
 import logging
 import os
 import sys
+import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from gruserve.commands.options import add_reading_options, reading_options
 from gruserve.errors import Refusal
+
+if TYPE_CHECKING:
+    from gruserve.library import Model
 
 DECIMAL_MARKS = {"point": ".", "comma": ","}
 
@@ -26,11 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--header-line", type=_count, metavar="N", help="the header's line, if it can't be found; 0 for none")
     add("--encoding", help="the file's encoding, if it is not UTF-8, UTF-16 or Windows-1252")
     add("--device", default="auto", metavar="auto|cpu|cuda[:N]", help="where the model runs (default: auto)")
-    add("--allow-code", action="store_true", help="run the Python files that a model.toml names")
+    add_reading_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from gruserve.library import load
     from gruserve.scoring.job import STANDARD_INPUT, Job, score_file
     from gruserve.scoring.table import Dialect
 
@@ -49,10 +54,25 @@ def run(arguments: argparse.Namespace) -> None:
         dialect=Dialect(DECIMAL_MARKS.get(arguments.decimal), arguments.header_line),
     )
     try:
-        score_file(load(arguments.source, device=arguments.device, allow_code=arguments.allow_code), job)
+        score_file(_load(arguments), job)
     except BrokenPipeError:
         # The reader, such as `head`, has enough. Python would complain again as it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _load(arguments: argparse.Namespace) -> "Model":
+    from gruserve.library import load
+
+    options = reading_options(arguments)
+    if not any(value for name, value in options.items() if name != "allow_code"):
+        return load(arguments.source, device=arguments.device, allow_code=arguments.allow_code)
+    from gruserve.convert import convert_checkpoint
+
+    with tempfile.TemporaryDirectory(prefix="gruserve-") as folder:
+        report = convert_checkpoint(arguments.source, Path(folder, "bundle"), **options)
+        for warning in report.warnings:
+            logging.warning("%s", warning)
+        return load(report.folder, device=arguments.device)
 
 
 def _names(text: str) -> list[str]:

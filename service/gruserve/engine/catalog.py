@@ -77,12 +77,17 @@ class Catalog:
         self._watcher: threading.Thread | None = None
         self._has_unloaded = False
 
-    def load(self) -> None:
+    def load(self, *, fall_back: bool = False) -> None:
+        """fall_back: whether files that are broken by now get the version that was last served from them."""
         self._seen = self._scan()
         named = check_paths(self._paths, self._seen)
         self._take(list(self._seen.sources.values()))
         problems = self.problems()
-        if fatal := [problem for name, problem in problems.items() if name in named or not self._current]:
+        for name in problems if fall_back else ():
+            if (model := self._loader.load_last_good(self._seen.sources[name])) is not None:
+                self._serve(model)
+        unserved = [name for name in problems if name not in self._current]
+        if fatal := [problems[name] for name in unserved if name in named or not self._current]:
             raise Refusal("\n".join(fatal))
         for name, problem in problems.items():
             self._log_problem(name, problem)

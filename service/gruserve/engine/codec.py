@@ -11,11 +11,8 @@ from gruserve.engine.batches import Batch, Result, Rows, join_rows, rows_of
 from gruserve.engine.limits import Limits
 from gruserve.engine.tensors import TensorReader, check_nesting, first_lengths, is_finite, kind_of
 from gruserve.errors import BadInput, NonFiniteResult, NotStreamable, TooLarge
+from gruserve.surroundings.layout import frame_axis
 from gruserve.surroundings.wrapper import wrap
-
-
-def frames_axis(tensor: Tensor) -> int | None:
-    return tensor.frame_axis if tensor.time_axis is None else tensor.time_axis
 
 
 class Codec:
@@ -37,7 +34,7 @@ class Codec:
             for batched in (True, False)
         }
         self._batches = signature.batches
-        self._axes = [(t, t.batch_axis, t.time_axis, frames_axis(t)) for t in signature.inputs]
+        self._axes = [(t, t.batch_axis, t.time_axis, frame_axis(t)) for t in signature.inputs]
         self._counters = {tensor.pace.counter for tensor in signature.outputs if tensor.pace}
         self._values_per_frame = sum(_fixed_size(t) for t in signature.outputs if t.time_axis is not None)
         self._values_per_row = sum(_fixed_size(t) for t in signature.outputs if t.time_axis is None)
@@ -111,11 +108,13 @@ class Codec:
         self.check_size(rows, sum(batch.rows * batch.frames for batch in found))
         return found
 
+    def reply_values(self, rows: int, frames: int) -> int:
+        return frames * self._values_per_frame + rows * self._values_per_row
+
     def check_size(self, rows: int, frames: int) -> None:
         if frames > self.limits.frames:
             raise TooLarge(f"{frames} frames are more than the limit of {self.limits.frames}; send them in parts")
-        values = frames * self._values_per_frame + rows * self._values_per_row
-        if values > self.limits.output_values:
+        if (values := self.reply_values(rows, frames)) > self.limits.output_values:
             limit = self.limits.output_values
             raise TooLarge(f"the reply would hold {values} numbers, more than the limit of {limit}; send fewer frames")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -15,11 +16,12 @@ from gruserve.errors import Refusal
 
 TIME_LIMIT_S = 1800
 MAX_MESSAGE_CHARACTERS = 8000
+READING_OPTION = re.compile(r"--(architecture|custom-objects|inputs|outputs|state)\b")
 
 
 class Converter:
     def __init__(self, allow_code: bool) -> None:
-        self._flags = ["--allow-code"] if allow_code else []
+        self.flags = ["--allow-code"] if allow_code else []
         self._running: set[subprocess.Popen[str]] = set()
         self._lock = threading.Lock()
         self._closed = False
@@ -27,12 +29,12 @@ class Converter:
     @property
     def identity(self) -> str:
         """A bundle made by other code, or with other permissions, may not be the one that we would make."""
-        return " ".join([_own_code_digest(), *self._flags])
+        return " ".join([_own_code_digest(), *self.flags])
 
     def convert(self, checkpoint: Path, output: Path) -> None:
         # -P keeps the working directory, which may be a folder of models, off the import path.
         command = [sys.executable, "-P", "-m", "gruserve", "convert", str(checkpoint), "--output", str(output)]
-        process = self._start(command + self._flags)
+        process = self._start(command + self.flags)
         try:
             with process:
                 try:
@@ -78,10 +80,20 @@ class Converter:
 def _explain(checkpoint: Path, status: int, printed: str) -> str:
     _, found, refusal = f"\n{printed}".partition("\ngruserve: ")
     if status == REFUSED and found:
-        return refusal.strip()[:MAX_MESSAGE_CHARACTERS]
+        return refusal.strip()[:MAX_MESSAGE_CHARACTERS] + _where_options_go(refusal)
     last_line = printed.strip().rpartition("\n")[2][:MAX_MESSAGE_CHARACTERS]
     ending = f"was killed by signal {-status}" if status < 0 else f"failed ({last_line})"
     return f"converting {checkpoint} {ending}; run gruserve convert on it to see more"
+
+
+def _where_options_go(refusal: str) -> str:
+    keys = sorted({flag.replace("-", "_") for flag in READING_OPTION.findall(refusal)})
+    if not keys:
+        return ""
+    return (
+        f"\nTo serve or load the checkpoint as it is, set {' or '.join(keys)} under [convert] in a model.toml "
+        "beside it. Or run gruserve convert with that option, and use the bundle."
+    )
 
 
 def _kill(process: subprocess.Popen[str]) -> None:

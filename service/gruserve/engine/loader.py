@@ -51,6 +51,18 @@ class Loader:
             raise VersionMismatch(f"{missing}, since its bundle is damaged; use the current one") from error
         return model
 
+    def load_last_good(self, source: Source) -> Model | None:
+        """What an earlier server, or a replica, last made of the files in this place."""
+        folder = self._shelf.latest(self._place(source))
+        try:
+            return None if folder is None else self._open(source.name, folder)
+        except Refusal:
+            return None
+
+    def _place(self, source: Source) -> str:
+        """What only --allow-code could convert is not served without it."""
+        return "\0".join([source.name, str(source.root), *self._converter.flags])
+
     def _load_through_shelf(self, source: Source, serving: Model | None) -> Model:
         if source.is_bundle:
             digest = digest_of(source.files, source.path)
@@ -65,6 +77,7 @@ class Loader:
                 "which its sessions could not follow; serve it under another name, or restart"
             )
         self._shelf.record_served(source.name, model.version, model.folder)
+        self._shelf.record_latest(self._place(source), model.folder)
         return model
 
     def _shelved(self, source: Source, digest: str, serving: Model | None) -> Model | None:

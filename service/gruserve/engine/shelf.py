@@ -3,6 +3,7 @@
     VERSION/                a bundle; VERSION-DIGEST/ is another of the same version, such as one with other labels
     .sources/DIGEST         which bundle was made from the files with this digest
     .served/NAME-VERSION    which bundle was served under the name with this digest
+    .latest/DIGEST          which bundle was last served from the place with this digest
 
 Everything appears by one rename, so no reader sees half of it, and any number of servers may write at once.
 """
@@ -92,6 +93,16 @@ class Shelf:
 
     def served_as(self, name: str, version: str) -> Path | None:
         return self._follow(self._served_file(name, version)) if re.fullmatch("[0-9a-f]{16,64}", version) else None
+
+    def record_latest(self, place: str, kept: Path) -> None:
+        if self.latest(place) != kept:
+            self._point(self._latest_file(place), kept)
+
+    def latest(self, place: str) -> Path | None:
+        return self._follow(self._latest_file(place))
+
+    def _latest_file(self, place: str) -> Path:
+        return self.root / ".latest" / hashlib.sha256(_bytes(place)).hexdigest()
 
     def _served_file(self, name: str, version: str) -> Path:
         return self.root / ".served" / f"{hashlib.sha256(_bytes(name)).hexdigest()[:32]}-{version}"

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from gruserve.engine.batches import Batch, Result
 from gruserve.engine.model import Model
-from gruserve.sessions.layout import Layout, WindowLayout
+from gruserve.sessions.layout import Layout
 from gruserve.sessions.packing import NOTHING, Packing
 from gruserve.sessions.record import Session
-from gruserve.sessions.step import ANSWERED, UNANSWERED
+from gruserve.sessions.step import ANSWERED, UNANSWERED, latest_replies
 
 # Above this, replies are dropped before they leave the replay window.
 MAX_REPLAY_BYTES = 2**20
@@ -32,7 +32,7 @@ class Group:
     @property
     def runs(self) -> bool:
         """A window may not yet hold as many frames as the model needs."""
-        return not isinstance(self.layout, WindowLayout) or self.packing.frames >= self.layout.min_frames
+        return self.packing.frames >= self.layout.min_frames
 
     def part(self, some: slice) -> "Group":
         return Group(self.model, self.layout, self.packing, self.sessions[some], self.inputs[some], self.digests[some])
@@ -42,14 +42,7 @@ class Group:
         feeds = self.packing.stack(self.inputs)
         # A lone step's fault is told as its sender sees it, without a batch axis.
         layout.check_values(feeds if len(sessions) > 1 else self.packing.unpack(self.inputs[0]))
-        if isinstance(layout, WindowLayout):
-            feeds |= layout.state.stack([layout.model_state] * len(sessions))
-        else:
-            feeds |= layout.state.stack([session.state for session in sessions])
-        if layout.given.tensors:
-            start = layout.given.tag_size
-            feeds |= layout.given.tagged(sessions[0].given).stack([session.given[start:] for session in sessions])
-        return Batch(feeds, len(sessions), self.packing.most_frames)
+        return layout.batch(self.packing, feeds, sessions)
 
     def apply(
         self, result: Result | None, pipelined: Iterable[bool], now: float, replay_window: int
@@ -67,8 +60,10 @@ class Group:
         for session, digest, keeps, state, packing, data in columns:
             if not keeps:
                 session.older_replies = earlier = b""
-            elif len(earlier := session.replies) > MAX_REPLAY_BYTES or not session.step % replay_window:
-                session.older_replies, earlier = earlier, b""
+            elif not session.step % replay_window:
+                session.older_replies, earlier = session.replies, b""
+            elif len(earlier := session.replies) > MAX_REPLAY_BYTES:
+                session.older_replies, earlier = b"", latest_replies(earlier, layout, MAX_REPLAY_BYTES)
             session.replies = join((earlier, digest, mark, packing.tag, data))
             session.step += 1
             session.state = state

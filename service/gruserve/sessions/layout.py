@@ -1,17 +1,26 @@
 """What a model's sessions take at creation and in each step, and what they keep in between."""
 
 import struct
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import msgspec
 import numpy as np
 
 from gruserve.bundle import Array, Tensor
-from gruserve.engine.codec import Codec, frames_axis
+from gruserve.engine.batches import Batch
+from gruserve.engine.codec import Codec
 from gruserve.engine.tensors import STRUCT_CODES, TensorReader, without_batch
 from gruserve.errors import BadInput, NotStreamable, TooLarge
 from gruserve.sessions.packing import MAX_KEPT_PACKINGS, Packing, Packings
+from gruserve.surroundings.layout import frame_axis
+
+
+class Carrier(Protocol):
+    """A session, or a stream in the caller's process."""
+
+    given: bytes
+    state: bytes
 
 
 class Layout:
@@ -22,6 +31,7 @@ class Layout:
     """
 
     window = 0
+    min_frames = 0
 
     def __init__(self, codec: Codec) -> None:
         self.codec = codec
@@ -78,6 +88,15 @@ class Layout:
         for reader in self._batch_readers:
             reader.check_values(arrays[reader.tensor.name])
 
+    def batch(self, packing: Packing, feeds: dict[str, Array], carriers: Sequence[Carrier]) -> Batch:
+        """Completes the stacked inputs of some steps with what their streams carry."""
+        count = len(carriers)
+        feeds |= self.state.stack([bytes(self.state.size)] * count if self.window else [c.state for c in carriers])
+        if self.given.tensors:
+            start = self.given.tag_size
+            feeds |= self.given.tagged(carriers[0].given).stack([carrier.given[start:] for carrier in carriers])
+        return Batch(feeds, count, packing.most_frames)
+
     def read_state(self, values: Any) -> bytes:
         return b"".join(array.tobytes() for array in self.codec.read_state(values, batched=False).values())
 
@@ -111,7 +130,6 @@ class WindowLayout(Layout):
         self.window = window
         super().__init__(codec)
         self.zero_state = b""
-        self.model_state = bytes(self.state.size)
         inputs = codec.signature.inputs
         fixed = any(tensor.time_axis is None and tensor.frame_axis is not None for tensor in inputs)
         self.min_frames = window if fixed else max(tensor.min_frames for tensor in inputs)
@@ -127,7 +145,7 @@ class WindowLayout(Layout):
 
     def slide(self, state: bytes, packing: Packing, data: bytes) -> tuple[Packing, bytes]:
         """The window after a step."""
-        if self._appends:
+        if self._appends and not len(state) % self._frame_size:
             held = (state + data)[-self.window * self._frame_size :]
             return self._packing(len(held) // self._frame_size), held
         old, new = self.show_state(state), packing.unpack(data)
@@ -158,7 +176,7 @@ class WindowLayout(Layout):
     def _stepped(self) -> list[Tensor]:
         stepped = []
         for tensor in self.codec.signature.inputs:
-            if (axis := frames_axis(tensor)) is None:
+            if (axis := frame_axis(tensor)) is None:
                 continue
             if tensor.shape[axis] not in ("time", self.window):
                 problem = (

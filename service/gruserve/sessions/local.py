@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gruserve.bundle import Array
-from gruserve.engine.batches import Batch, run_alone
+from gruserve.engine.batches import run_alone
 from gruserve.engine.codec import Codec
 from gruserve.engine.model import Model
 from gruserve.errors import BadInput
@@ -46,7 +46,7 @@ class LocalStreams:
         layout = self.layout
         groups: dict[object, list[int]] = {}
         for index, move in enumerate(moves):
-            if not isinstance(layout, WindowLayout) or move.packing.frames >= layout.min_frames:
+            if move.packing.frames >= layout.min_frames:
                 shapes = move.packing.tag, move.given[: layout.given.tag_size]
                 groups.setdefault(shapes if layout.batches else index, []).append(index)
         outputs: list[dict[str, Array]] = [{} for _ in moves]
@@ -58,10 +58,7 @@ class LocalStreams:
     def _run_alike(self, moves: list[Move]) -> list[dict[str, Array]]:
         layout, first, count = self.layout, moves[0], len(moves)
         feeds = first.packing.stack([move.data for move in moves])
-        feeds |= self._model.zero_state(count) if layout.window else layout.state.stack([move.state for move in moves])
-        if layout.given.tensors:
-            feeds |= layout.given.tagged(first.given).stack([move.given[layout.given.tag_size :] for move in moves])
-        result = run_alone(self._model, Batch(feeds, count, first.packing.most_frames))
+        result = run_alone(self._model, layout.batch(first.packing, feeds, moves))
         layout.codec.finish(result, with_state=not layout.window)
         if not layout.window:
             for move, state in zip(moves, layout.state.unstack(result.state, count), strict=True):

@@ -44,6 +44,18 @@ class Sessions:
             while not await self._store.replace(key, await self.peek(key), None):
                 pass
 
+    async def end(self, key: str) -> None:
+        """Deletes it, but for the reply to its last step."""
+        async with self._stepper.turn(key):
+            while True:
+                old = await self.peek(key)
+                if await self._store.replace(key, old, replace(old, state=b"", expired=True)):
+                    return
+
+    async def ended(self, key: str) -> Session | None:
+        [found] = await self._store.load([key])
+        return found if isinstance(found, Session) and found.ended else None
+
     async def peek(self, key: str) -> Session:
         """Without waiting for a turn: for what never changes, such as its model."""
         [found] = await self._store.load([key])

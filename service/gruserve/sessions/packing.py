@@ -14,8 +14,13 @@ import numpy as np
 from gruserve.bundle import Array, Tensor
 from gruserve.engine.batches import Rows
 from gruserve.engine.tensors import without_batch
+from gruserve.errors import VersionMismatch
 
 MAX_KEPT_PACKINGS = 256
+
+
+def misfit() -> VersionMismatch:
+    return VersionMismatch("what is stored of the session does not fit its model; delete it, and create a new one")
 
 
 class Packing:
@@ -41,6 +46,8 @@ class Packing:
         self._lone = (tensors[0].name, self.shapes[0], np.dtype(tensors[0].dtype)) if len(tensors) == 1 else None
 
     def unpack(self, data: bytes) -> dict[str, Array]:
+        if len(data) != self.size:
+            raise misfit()
         if self._lone is not None:
             name, shape, dtype = self._lone
             return {name: np.ndarray(shape, dtype, data)}
@@ -49,6 +56,9 @@ class Packing:
 
     def stack(self, rows: Sequence[bytes]) -> dict[str, Array]:
         """A tensor that has no batch axis comes from the only row."""
+        # One row of another size would shift all those behind it.
+        if set(map(len, rows)) != {self.size}:
+            raise misfit()
         records: Array = np.ndarray(len(rows), self._record, b"".join(rows))
         arrays = {}
         for name, axis in self._fields:
@@ -93,7 +103,10 @@ class Packings:
         return packing
 
     def tagged(self, data: bytes, offset: int = 0) -> Packing:
-        return self.of(struct.unpack_from(f"<{self.free_axes}I", data, offset))
+        try:
+            return self.of(struct.unpack_from(f"<{self.free_axes}I", data, offset))
+        except (struct.error, ValueError):
+            raise misfit() from None
 
     def pack(self, arrays: Mapping[str, Array]) -> tuple[Packing, bytes]:
         packing = self.of(tuple(arrays[name].shape[axis] for name, axis, _ in self._free))

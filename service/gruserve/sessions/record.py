@@ -1,6 +1,7 @@
 """All that a store keeps of one session, and its stored form."""
 
 import sys
+from typing import Annotated
 
 import msgspec
 
@@ -13,28 +14,35 @@ REVISION_OFFSET = 4
 
 _FORMAT = bytes([FORMAT_VERSION])
 
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+
 
 class Session(msgspec.Struct, array_like=True, gc=False):
     """
     revision: random, and new at each write to a shared store. birth: random, and fixed at creation there.
     step: the next number expected. given: the inputs from creation. window: 0 for a stream.
     replies, older_replies: the latest steps, oldest first, for their retries.
-    doubtful: a crash may have lost steps. expired: only the fact is still kept.
+    doubtful: a crash may have lost steps. expired: only the fact is still kept, or see `ended`.
     """
 
     revision: bytes
     birth: bytes
     model: str
     version: str
-    window: int
+    window: Count
     given: bytes
     state: bytes
     used_at: float
-    step: int = 0
+    step: Count = 0
     replies: bytes = b""
     older_replies: bytes = b""
     doubtful: bool = False
     expired: bool = False
+
+    @property
+    def ended(self) -> bool:
+        """Its last step deleted it. It is kept like an expired one, only so that this step can be retried."""
+        return self.expired and bool(self.replies)
 
     def tombstone(self) -> "Session":
         return Session(self.revision, self.birth, "", "", 0, b"", b"", self.used_at, expired=True)
@@ -60,4 +68,8 @@ def decode(data: bytes) -> Session:
     try:
         return _decode(data[1:])
     except (msgspec.DecodeError, ValueError) as error:
-        raise VersionMismatch(f"the stored session is damaged ({error}); delete it from the store") from error
+        raise damaged(str(error)) from error
+
+
+def damaged(how: str) -> VersionMismatch:
+    return VersionMismatch(f"the stored session is damaged ({how}); delete it from the store")

@@ -6,6 +6,7 @@ A session is one string, changed only by compare-and-set on its revision. A sort
 
 import os
 from collections.abc import Container, Sequence
+from itertools import islice
 
 from gruserve.errors import GruserveError
 from gruserve.sessions import record
@@ -18,6 +19,7 @@ INDEX = b"gruserve:sessions"
 CHECKS_PER_TURN = 256
 # A member whose session never appears, because its replica died while creating it, holds a place for this long.
 CREATION_S = 30.0
+MAX_WITNESSED = 100_000
 
 SWAP = f"""
 local revision = redis.call('GETRANGE', KEYS[1], {REVISION_OFFSET}, {REVISION_OFFSET + REVISION_SIZE - 1})
@@ -36,10 +38,13 @@ _SWAP = (
 
 
 class RedisStore(Store):
+    """It remembers how far it has taken each session, to notice when Redis loses steps that were answered."""
+
     def __init__(self, lifetime: Lifetime, url: str) -> None:
         super().__init__(lifetime)
         self._link = RedisLink(url, [SWAP, RESERVE], self.count_error)
         self._live = 0
+        self._witnessed: dict[str, tuple[bytes, int]] = {}
         self._keep_ms = b"%d" % max(1, 1000 * (lifetime.idle_timeout_s + lifetime.remember_expired_s))
 
     @property
@@ -49,7 +54,7 @@ class RedisStore(Store):
     async def load(self, keys: Sequence[str]) -> list[Session | GruserveError | None]:
         names = [PREFIX + key.encode() for key in keys]
         values = await self._link.call([_GET % (len(name), name) for name in names], repeatable=True)
-        return [None if value is None else _decode(value) for value in values]
+        return [None if value is None else self._read(key, value) for key, value in zip(keys, values, strict=True)]
 
     async def commit(self, keys: Sequence[str], sessions: Sequence[Session]) -> Container[str]:
         commands = []
@@ -59,7 +64,13 @@ class RedisStore(Store):
             session.revision = revisions[REVISION_SIZE * index : REVISION_SIZE * (index + 1)]
             commands.append(_swap(key, expected, record.encode(session), self._keep_ms))
         swapped = await self._link.call(commands)
-        return () if all(swapped) else {key for key, won in zip(keys, swapped, strict=True) if not won}
+        lost = set()
+        for key, session, won in zip(keys, sessions, swapped, strict=True):
+            if won:
+                self._witnessed[key] = session.birth, session.step
+            else:
+                lost.add(key)
+        return lost
 
     async def create(self, key: str, old: Session | None, new: Session) -> bool:
         new.birth = os.urandom(REVISION_SIZE)
@@ -79,12 +90,14 @@ class RedisStore(Store):
 
     async def replace(self, key: str, old: Session, new: Session | None) -> bool:
         written = await self._write(key, old, new)
-        if written and new is None:
+        if written and (new is None or new.expired):
             await self._link.call([command("ZREM", INDEX, _member(key, old))], repeatable=True)
             self._live = max(0, self._live - 1)
         return written
 
     async def sweep(self) -> None:
+        for key in list(islice(self._witnessed, max(0, len(self._witnessed) - MAX_WITNESSED))):
+            del self._witnessed[key]
         while await self._check_due() == CHECKS_PER_TURN:
             pass
         [self._live] = await self._link.call([command("ZCARD", INDEX)], repeatable=True)
@@ -101,7 +114,22 @@ class RedisStore(Store):
             new.revision = os.urandom(REVISION_SIZE)
         value = b"" if new is None else record.encode(new)
         [swapped] = await self._link.call([_swap(key, old.revision if old else b"", value, self._keep_ms)])
+        if swapped:
+            self._witnessed.pop(key, None)
         return bool(swapped)
+
+    def _read(self, key: str, value: bytes) -> Session | GruserveError:
+        try:
+            session = record.decode(value)
+        except GruserveError as error:
+            return error
+        if value[REVISION_OFFSET : REVISION_OFFSET + REVISION_SIZE] != session.revision:
+            # No compare-and-set of it could ever succeed.
+            return record.damaged("its revision is not in its place")
+        if (seen := self._witnessed.get(key)) is not None and session.step < seen[1] and session.birth == seen[0]:
+            # Redis has gone back to older data.
+            session.doubtful = True
+        return session
 
     async def _check_due(self) -> int:
         lifetime = self.lifetime
@@ -144,10 +172,3 @@ def _member(key: str, session: Session) -> bytes:
 def _swap(key: str, expected: bytes, value: bytes, keep_ms: bytes) -> bytes:
     name = PREFIX + key.encode()
     return _SWAP % (len(name), name, len(expected), expected, len(value), value, len(keep_ms), keep_ms)
-
-
-def _decode(value: bytes) -> Session | GruserveError:
-    try:
-        return record.decode(value)
-    except GruserveError as error:
-        return error

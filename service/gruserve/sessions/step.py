@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 import msgspec
 
 from gruserve.bundle import Array
-from gruserve.errors import StepConflict
+from gruserve.errors import StepConflict, VersionMismatch
 from gruserve.sessions.layout import Layout
-from gruserve.sessions.packing import NOTHING, Packing
+from gruserve.sessions.packing import NOTHING, Packing, misfit
 from gruserve.sessions.record import Session
 
 UNNUMBERED = -1
@@ -47,7 +47,7 @@ def conflict(problem: str, session: Session) -> StepConflict:
 
 
 def doubt(session: Session) -> StepConflict:
-    return conflict("the server crashed and may have lost steps, so the next step must give its number", session)
+    return conflict("the server or its store crashed and may have lost steps, so the next step must give its number", session)
 
 
 def replay(step: Step, session: Session, digest: bytes) -> None:
@@ -65,6 +65,22 @@ def replay(step: Step, session: Session, digest: bytes) -> None:
     step.applied = step.number
 
 
+def latest_replies(data: bytes, layout: Layout, size: int) -> bytes:
+    """The fewest whole replies from the end that reach `size` bytes."""
+    try:
+        replies = _read_replies(data, layout)
+    except VersionMismatch:
+        # The sessions before this one in its batch have changed already, so its step must go through too.
+        return b""
+    start = 0
+    for _, packing, _ in replies:
+        end = start + DIGEST_SIZE + 1 + len(packing.tag) + packing.size
+        if len(data) - end < size:
+            break
+        start = end
+    return data[start:]
+
+
 def _read_replies(data: bytes, layout: Layout) -> list[tuple[bytes, Packing, bytes]]:
     """Each is the digest of its inputs, then UNANSWERED, or ANSWERED with the outputs' tag and the outputs."""
     replies = []
@@ -74,5 +90,7 @@ def _read_replies(data: bytes, layout: Layout) -> list[tuple[bytes, Packing, byt
         end += DIGEST_SIZE + 1
         packing = layout.outputs.tagged(data, end) if mark == ANSWERED else NOTHING
         end += len(packing.tag) + packing.size
+        if end > len(data):
+            raise misfit()
         replies.append((digest, packing, data[end - packing.size : end]))
     return replies

@@ -22,7 +22,7 @@ class Lifetime:
         if isinstance(found, GruserveError):
             raise found
         name = key.partition("/")[2][:200]
-        if found is not None:
+        if found is not None and not found.ended:
             idle_s = self.clock() - found.used_at
             if idle_s < self.idle_timeout_s and not found.expired:
                 return found
@@ -72,7 +72,7 @@ class Store(ABC):
 
     @abstractmethod
     async def replace(self, key: str, old: Session, new: Session | None) -> bool:
-        """None deletes. False if another replica wrote first."""
+        """None deletes, and an expired one frees its place likewise. False if another replica wrote first."""
 
     @abstractmethod
     async def sweep(self) -> None:

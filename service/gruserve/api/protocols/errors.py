@@ -1,8 +1,8 @@
 """Errors as the clients of Triton and TF Serving expect them."""
 
+import json
 from collections.abc import Mapping
 
-import orjson
 from starlette.responses import Response
 from starlette.types import Scope
 
@@ -18,8 +18,8 @@ def is_foreign(scope: Scope) -> bool:
 
 def foreign_response(problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
     """Their clients read `error`, and know bad input as 400. Our own `code` and details stay beside it."""
-    document = orjson.loads(problem.body)
+    document = json.loads(problem.body)
     details = {name: value for name, value in document.items() if name not in ("type", "title", "status", "detail")}
-    body = orjson.dumps({"error": document["detail"]} | details)
+    body = json.dumps({"error": document["detail"]} | details)
     status = 400 if problem.status == 422 else problem.status
     return Response(body, status, {**problem.headers, **(headers or {})}, "application/json")

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from starlette.requests import Request
+from xxhash import xxh3_64_digest
 
 from gruserve.api.bodies import Document
 from gruserve.api.guard import OWNER
@@ -21,6 +22,7 @@ from gruserve.engine.model import Model
 from gruserve.errors import BadInput, GruserveError, SessionExists, SessionExpired, UnknownSession, VersionMismatch
 from gruserve.sessions.layout import Layout
 from gruserve.sessions.record import Session
+from gruserve.sessions.step import Step, replay
 
 
 def session_id_of(model: str, sequence_id: int | str) -> str:
@@ -41,6 +43,10 @@ class SequenceStep:
 
     async def apply(self) -> tuple[Model, dict[str, Array], int | None]:
         """The model that answered, its outputs with a batch axis of one row, and the step's number."""
+        sessions, key = self._service.sessions, self._owner + self._id
+        numbered_end = self._parameters.sequence_end and self._parameters.step is not None and bool(self._arrays)
+        if numbered_end and not self._parameters.sequence_start and (ended := await sessions.ended(key)):
+            return await self._step(ended)
         created = self._parameters.sequence_start and await self._start()
         try:
             answer = await self._step(await self._session())
@@ -48,12 +54,12 @@ class SequenceStep:
             # A refused start must leave nothing behind, or the corrected one would be refused too.
             with suppress(GruserveError):
                 if created and (await self._session()).step == 0:
-                    await self._service.sessions.delete(self._owner + self._id)
+                    await sessions.delete(key)
             raise
         if self._parameters.sequence_end:
             # The step stands and must be answered; a sequence that can't be deleted now expires.
             with suppress(GruserveError):
-                await self._service.sessions.delete(self._owner + self._id)
+                await (sessions.end if numbered_end else sessions.delete)(key)
         return answer
 
     async def _start(self) -> bool:
@@ -76,9 +82,20 @@ class SequenceStep:
             return await self._service.sessions.peek(self._owner + self._id)
         except UnknownSession:
             await named_model(self._request)
-            raise UnknownSession(f"{self._title} has not started, or has ended; send sequence_start") from None
+            raise self._unknown() from None
         except SessionExpired:
             raise SessionExpired(f"{self._title} expired while it was idle; send sequence_start") from None
+
+    def _unknown(self) -> UnknownSession:
+        return UnknownSession(f"{self._title} has not started, or has ended; send sequence_start")
+
+    def _replay_end(self, session: Session, layout: Layout, rows: dict[str, Any]) -> Step:
+        if self._parameters.step != session.step - 1:
+            raise self._unknown()
+        packing, data = layout.read_step(rows)
+        step = Step(self._id, data, session.step - 1, pipelined=False, layout=layout)
+        replay(step, session, xxh3_64_digest(data, packing.seed))
+        return step
 
     async def _step(self, session: Session) -> tuple[Model, dict[str, Array], int | None]:
         if session.model != self._request.path_params["name"]:
@@ -93,9 +110,11 @@ class SequenceStep:
         given = {name: rows.pop(name) for name in _names(layout.given.tensors) if name in rows}
         if given and layout.read_given(given) != session.given:
             raise BadInput(f"inputs {list(given)} have no time axis, so they must stay as they were at sequence_start")
-        step = await self._service.step(
-            self._owner, self._id, Document({"inputs": rows, "step": self._parameters.step})
-        )
+        if session.ended:
+            step = self._replay_end(session, layout, rows)
+        else:
+            document = Document({"inputs": rows, "step": self._parameters.step})
+            step = await self._service.step(self._owner, self._id, document)
         axes = {tensor.name: tensor.batch_axis for tensor in model.signature.outputs}
         outputs = {name: _with_batch(array, axes[name]) for name, array in step.arrays().items()}
         return model, outputs, step.applied
