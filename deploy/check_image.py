@@ -30,7 +30,7 @@ ABILITIES = {
     "assert 'CUDAExecutionProvider' not in onnxruntime.get_available_providers()",
     "gpu": "import gruserve, onnxruntime, ctypes; onnxruntime.preload_dlls(); ctypes.CDLL('libcudnn.so.9'); "
     "assert 'CUDAExecutionProvider' in onnxruntime.get_available_providers()",
-    "convert": "from gruserve.convert import convert; "
+    "convert": "from gruserve import convert_checkpoint as convert; "
     "convert('/cases/keras341-subclassed-export/saved_model', '/tmp/a'); "
     "torch = '/cases/torch213-classifier/'; "
     "convert(torch + 'model.safetensors', '/tmp/b', architecture=torch + 'architecture.py:build')",
@@ -66,7 +66,7 @@ class Workshop:
         run(*self.buildah, "commit", "--quiet", "--rm", "--format=docker", container, "stand-in")
 
     def build(self, target: str) -> None:
-        wheels = self.cache / "wheels"
+        wheels = self.cache / f"wheels-{target}"
         for name in ("build", target):
             pins = ROOT / f"deploy/requirements/{name}.txt"
             run(sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:", "-r", pins, "-d", wheels)

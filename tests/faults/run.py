@@ -17,6 +17,8 @@ from collections import Counter
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from tqdm import tqdm
+
 from tests.client.proxy import Proxy
 from tests.deploy.processes import Replica, Store
 from tests.engine import bundles
@@ -157,7 +159,7 @@ def fault_run(folder, sessions, plan, seed=0, store_options=()):
         faults = Faults(folder, store, wires, traffic, random.Random(seed))
         traffic.grow_to(sessions / 2)
         traffic.let_every_session_step()
-        for done, fault in enumerate(plan):
+        for done, fault in enumerate(tqdm(plan, unit="fault", disable=None)):
             # The other half start during the first half of the faults, and so on later versions.
             traffic.grow_to(sessions * min(1, 1 / 2 + (done + 1) / len(plan)))
             getattr(faults, fault)()
