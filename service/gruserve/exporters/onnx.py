@@ -33,13 +33,14 @@ def to_program(model: CanonicalModel) -> Program:
         lowered = _lower(graph, streams=why_not is None)
     except LooksAhead as reason:
         why_not, lowered = str(reason), _lower(graph, streams=False)
+    nodes = _all_nodes(graph)
+    lengths = {dim for _, node in nodes for value in node.outputs for dim in value.shape if isinstance(dim, Length)}
     signature = Signature(
-        tuple(_input(model, name, value) for name, value in graph.inputs.items()),
+        tuple(_input(model, name, value, lengths) for name, value in graph.inputs.items()),
         tuple(_output(lowered.b, name, value) for name, value in graph.outputs.items()),
         tuple(lowered.b.states),
         why_not,
     )
-    nodes = _all_nodes(graph)
     cells = [(layer, node.op.cell) for layer, node in nodes if isinstance(node.op, Recurrent)]
 
     def write(folder: Path) -> None:
@@ -131,11 +132,10 @@ def _tensor(name: str, value: Value) -> Tensor:
     return Tensor(name, value.dtype, tuple(shape), clock)  # type: ignore[arg-type]
 
 
-def _input(model: CanonicalModel, name: str, value: Value) -> Tensor:
+def _input(model: CanonicalModel, name: str, value: Value, lengths: set[Length]) -> Tensor:
     graph = model.graph
     own = [dim.sources for dim in value.shape if isinstance(dim, Length) and is_timed(dim)]
-    dims = (dim for _, node in _all_nodes(graph) for output in node.outputs for dim in output.shape)
-    needed = [dim.first for dim in dims if isinstance(dim, Length) and dim.sources in own]
+    needed = [length.first for length in lengths if length.sources in own]
     vocabulary = graph.vocabulary(value)
     frame_axis = model.fixed_frames[name][0] if name in model.fixed_frames else None
     no_time = not model.fixed_frames and not any(each.type.time_axes for each in graph.inputs.values())

@@ -130,8 +130,13 @@ class Call:
             return [signal.mask for signal in self.inputs]
         return [signal and signal.value for signal in (given if isinstance(given, list | tuple) else [given])]
 
+    @property
+    def onward_mask(self) -> Value | None:
+        """The mask that a layer hands on. One that is passed to it counts only in tf.keras, and from Keras 3.11."""
+        return self.mask if self.era.tf_keras or self.era.version >= (3, 11) else self.inputs[0].mask
+
     def keeping_mask(self, value: Value) -> Signal:
-        return Signal(value, self.mask)
+        return Signal(value, self.onward_mask)
 
     def weights(self, *shapes: Sequence[int | None] | None) -> list[Array]:
         """The layer's weights, checked against one shape each. None is any length, or a weight that it lacks."""

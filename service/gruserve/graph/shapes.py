@@ -1,12 +1,13 @@
 """Tensor types whose axes may be free.
 
-A model is read with every input axis free. An op that can't leave an axis so raises a `Discovery`, and reading starts
-over with that knowledge. What stays free at the end is what the weights really don't depend on.
+A model is read with every input axis free. An op that can't leave an axis so raises a `Discovery`, and is read
+again with that knowledge. What stays free at the end is what the weights really don't depend on.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import reduce
 from typing import TypeAlias
 
 from gruserve.errors import Unsupported
@@ -87,8 +88,8 @@ class MustBeFixed(Discovery):
 
 
 class MustBeEqual(Discovery):
-    def __init__(self, one: Length, other: Length) -> None:
-        self.one, self.other = one.sources[0], other.sources[0]
+    def __init__(self, *lengths: Length) -> None:
+        self.sources = [length.sources[0] for length in lengths]
 
 
 class IsBatch(Discovery):
@@ -132,6 +133,14 @@ def same(one: Dim, other: Dim) -> Dim:
     raise MustBeFixed(*lengths)
 
 
+def all_same(dims: Sequence[Dim]) -> Dim:
+    """Many lengths make one discovery, not one each."""
+    lengths = [dim for dim in dict.fromkeys(dims) if isinstance(dim, Length) and dim.is_whole]
+    if len(lengths) > 1 and all(isinstance(dim, Length) for dim in dims):
+        raise MustBeEqual(*lengths)
+    return reduce(same, dims)
+
+
 def broadcast(*shapes: Sequence[Dim]) -> tuple[Dim, ...]:
     rank = max(map(len, shapes))
     result: list[Dim] = []
@@ -140,9 +149,7 @@ def broadcast(*shapes: Sequence[Dim]) -> tuple[Dim, ...]:
         ones = [dim for dim in dims if isinstance(dim, Length) and dim.habitual == 1]
         if ones and len(ones) < len(dims):
             raise MustBeFixed(*ones)
-        for dim in dims[1:]:
-            same(dims[0], dim)
-        result.append(dims[0] if dims else 1)
+        result.append(all_same(dims) if dims else 1)
     return tuple(result)
 
 

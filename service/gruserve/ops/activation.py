@@ -23,6 +23,7 @@ _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 # hard_sigmoid is 0.2x + 0.5 before Keras 3, and x/6 + 0.5 since.
 OLD_HARD_SIGMOID = "hard_sigmoid_fifth"
 OLD_SLOPE_RATIO = 1.2
+_ERF_POINTS, _ERF_REACH = 40, 6.0
 
 
 def _sigmoid(x: Array) -> Any:
@@ -51,8 +52,18 @@ class _Formula:
     def softplus(self, x: str) -> str:
         return self("Add", self("Relu", x), self("Log", self("Add", self("Exp", self("Neg", self("Abs", x))), 1)))
 
+    def erf(self, x: str) -> str:
+        """onnxruntime has no Erf for float64, so there its integral is taken by Gauss-Legendre quadrature."""
+        if self.dtype != "float64":
+            return self("Erf", x)
+        points, weights = np.polynomial.legendre.leggauss(_ERF_POINTS)
+        x = self("Clip", x, -_ERF_REACH, _ERF_REACH)
+        heights = self("Exp", self("Mul", self.b.unsqueeze(self("Mul", x, x), -1), self.b.constant(-(points**2))))
+        areas = self("Mul", heights, self.b.constant(weights / math.sqrt(math.pi)))
+        return self("Mul", x, self.b.op("ReduceSum", areas, self.b.ints(-1), keepdims=0))
+
     def gelu(self, x: str) -> str:
-        return self("Mul", self("Mul", x, 0.5), self("Add", self("Erf", self("Mul", x, math.sqrt(0.5))), 1))
+        return self("Mul", self("Mul", x, 0.5), self("Add", self.erf(self("Mul", x, math.sqrt(0.5))), 1))
 
 
 @dataclass(frozen=True)
@@ -82,7 +93,8 @@ FUNCTIONS = {
     "softsign": Function(
         lambda x: x / (1 + np.abs(x)), lambda f, x: f("Div", x, f("Add", f("Abs", x), 1)), ("Softsign",)
     ),
-    "softplus": Function(lambda x: np.logaddexp(x, 0), _Formula.softplus, ("Softplus",)),
+    # Not fused: there onnxruntime takes log(1 + exp(x)), which is infinite from x = 89.
+    "softplus": Function(lambda x: np.logaddexp(x, 0), _Formula.softplus),
     "selu": Function(
         lambda x: _SELU_SCALE * _elu(x, _SELU_ALPHA), lambda f, x: f("Mul", f.elu(x, _SELU_ALPHA), _SELU_SCALE)
     ),
@@ -159,6 +171,8 @@ def function_named(setting: Any, era: Era) -> str:
     name = setting
     if isinstance(setting, dict) and setting.get("class_name") == "function":
         stock = str(setting.get("module")).startswith(("keras.", "tf_keras.", "tensorflow."))
+        # Keras 3 records no module for TensorFlow's own softmax.
+        stock = stock or setting.get("config") == "softmax_v2"
         name = setting.get("config") if stock else f"{setting.get('config')} (your own function)"
     name = _ALIASES.get(name, name) if isinstance(name, str) else None
     if name not in (*FUNCTIONS, "log_softmax") or name == OLD_HARD_SIGMOID:
@@ -202,12 +216,16 @@ def read_leaky_relu(call: Call) -> Signal:
     return call.keeping_mask(_leaky(floats(call), call.config.number("negative_slope", "alpha", default=0.3)))
 
 
-@reads("ReLU")
-def read_relu(call: Call) -> Signal:
+def _relu(call: Call, x: Value) -> Value:
     slope, threshold = (call.config.number(key, default=0.0) for key in ("negative_slope", "threshold"))
     most = call.config.number("max_value", default=math.inf)
-    y = _leaky(floats(call), slope, threshold) if slope or threshold else Activation("relu")(floats(call))
-    return call.keeping_mask(apply("minimum", y, most) if most < math.inf else y)
+    y = _leaky(x, slope, threshold) if slope or threshold else Activation("relu")(x)
+    return apply("minimum", y, most) if most < math.inf else y
+
+
+@reads("ReLU")
+def read_relu(call: Call) -> Signal:
+    return call.keeping_mask(_relu(call, floats(call)))
 
 
 @reads("ThresholdedReLU")
@@ -255,6 +273,8 @@ def read_activation_function(call: Call) -> Value:
         return Softmax(normalize_axis(argument(call, 1, "axis", default=-1), x.rank), log=name != "softmax")(x)
     if name == "leaky_relu":
         return _leaky(x, argument(call, 1, "negative_slope", "alpha", default=0.2))
+    if name == "relu" and len(call.args) < 2:
+        return _relu(call, x)
     if name == "elu":
         return _scaled_elu(x, argument(call, 1, "alpha", default=1.0))
     if name == "gelu" and argument(call, 1, "approximate", default=call.era.major >= 3):

@@ -1,14 +1,20 @@
-"""Keras's Attention and AdditiveAttention, as products, a softmax and masks."""
+"""Keras's attention layers, as products, a softmax and masks."""
 
+import math
+from dataclasses import replace
+
+from gruserve.bundle import Array
 from gruserve.errors import Unsupported
 from gruserve.graph.calls import Call, Signal, reads
 from gruserve.graph.core import Value
 from gruserve.graph.shapes import fixed
 from gruserve.ops.activation import MASKED_SCORE, Activation, Softmax
-from gruserve.ops.dense import MatMul
+from gruserve.ops.dense import Dense, MatMul
 from gruserve.ops.elementwise import apply, cast, fold, true_like, where
-from gruserve.ops.layout import expand_dims, move_axis
+from gruserve.ops.layout import Reshape, expand_dims, move_axis
 from gruserve.ops.reduction import CumulativeSum, reduce
+
+_PROJECTIONS = ("query", "key", "value", "output")
 
 
 def _scores(call: Call, query: Value, key: Value) -> Value:
@@ -52,3 +58,49 @@ def read_attention(call: Call) -> list[Signal]:
     y = MatMul()(weights, value)
     attended = Signal(where(expand_dims(query_mask, -1), y, 0) if query_mask else y, query_mask)
     return [attended, Signal(weights)] if call.config.flag("return_attention_scores") else [attended]
+
+
+def _projections(call: Call, heads: int, key_size: int, value_size: int) -> list[Dense]:
+    """Of the query, the key, the value and the output, with all heads side by side."""
+    layer, biased = call.layer, call.config.flag("use_bias", default=True)
+    if layer.weight_paths is not None:
+
+        def place(entry: tuple[str, Array]) -> tuple[int, bool]:
+            return _PROJECTIONS.index(entry[0].lstrip("_").partition("_")[0]), entry[0].endswith(("bias", "/1"))
+
+        ordered = sorted(zip(layer.weight_paths, layer.weights, strict=True), key=place)
+        call = replace(call, layer=replace(layer, weights=[weight for _, weight in ordered]))
+    shapes: list[list[int | None] | None] = []
+    for size in (key_size, key_size, value_size):
+        shapes += [[None, heads, size], [heads, size] if biased else None]
+    weights = call.weights(*shapes, [heads, value_size, None], [None] if biased else None)
+    *inward, outward = weights[:: 1 + biased]
+    kernels = [*(kernel.reshape(len(kernel), -1) for kernel in inward), outward.reshape(heads * value_size, -1)]
+    return list(map(Dense, kernels, [bias.ravel() for bias in weights[1::2]] if biased else [None] * 4))
+
+
+@reads("MultiHeadAttention")
+def read_multi_head_attention(call: Call) -> list[Value]:
+    config = call.config
+    config.ignore("dropout", "query_shape", "key_shape", "value_shape", "flash_attention", "query", "value", "key")
+    given = [*call.args, *(config.get(name, default=None) for name in ("query", "value", "key")[len(call.args) :])]
+    signals = [given[0], given[1], given[2] or given[1]]
+    if len(given) > 3 or any(signal.mask for signal in signals):
+        raise Unsupported("it is given a mask")
+    query, value, key = (cast(signal.value, call.dtype) for signal in signals)
+    config.sizes("output_shape", count=1, default=1)
+    if {query.rank, value.rank} != {3} or config.get("attention_axes", default=1) not in (1, [1]):
+        raise Unsupported("it attends over other axes than time")
+    heads, key_size = config.size("num_heads"), config.size("key_dim")
+    (value_size,) = config.sizes("value_dim", count=1, default=key_size)
+    *inward, outward = _projections(call, heads, key_size, value_size)
+    query, key, value = (
+        move_axis(Reshape(2, (heads, size))(project(x)), 2, 1)
+        for project, x, size in zip(inward, (query, key, value), (key_size, key_size, value_size), strict=True)
+    )
+    scores = MatMul()(apply("divide", query, math.sqrt(key_size)), move_axis(key, -1, -2))
+    weights = Softmax(3)(
+        where(_causal_mask(scores), scores, MASKED_SCORE) if config.flag("use_causal_mask") else scores
+    )
+    y = outward(Reshape(2, (heads * value_size,))(move_axis(MatMul()(weights, value), 1, 2)))
+    return [y, weights] if config.flag("return_attention_scores") else [y]

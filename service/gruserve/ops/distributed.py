@@ -76,7 +76,7 @@ def read_time_distributed(call: Call) -> list[Signal]:
     takes_mask_back = (2, 2, 1) <= era.version < (3,)
     if era.version >= (3, 16) and mask is not None:
         call.reading.warn("drops its input's mask, as Keras 3.16 did when the model was trained")
-    kept = None if era.version >= (3, 16) else mask
+    kept = None if era.version >= (3, 16) else call.onward_mask
     if inner.class_name in _NEED_NO_WRAPPER and not inner.custom:
         return [Signal(call.reading.invoke(inner, (Signal(call.input.value),), {})[0].value, kept)]
 

@@ -1,4 +1,4 @@
-"""Token ids to vectors."""
+"""Token ids to vectors, learned or one-hot."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 
 from gruserve.bundle import Array
-from gruserve.graph.calls import Call, Signal, reads
-from gruserve.graph.core import Op
+from gruserve.errors import Unsupported
+from gruserve.graph.calls import Call, Signal, reads, reads_function
+from gruserve.graph.core import Op, Value
+from gruserve.graph.functions import argument
 from gruserve.graph.keras_form import call_with_weights
 from gruserve.graph.lowering import Lowering, Wire
 from gruserve.graph.shapes import TensorType
-from gruserve.ops.elementwise import not_equal
+from gruserve.ops.elementwise import apply, cast, computed_dtype, not_equal
+from gruserve.ops.layout import MAX_REPEATS, expand_dims
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,3 +49,13 @@ def read_embedding(call: Call) -> Signal:
     ids = call.input.value
     (table,) = call.weights([call.config.size("input_dim"), call.config.size("output_dim")])
     return Signal(Embedding(table)(ids), not_equal(ids, 0) if call.config.flag("mask_zero") else None)
+
+
+@reads_function("onehot")
+def read_one_hot(call: Call) -> Value:
+    ids, depth = argument(call, 0, "x", "indices"), argument(call, 1, "num_classes", "depth")
+    is_plain = call.args[2:] in ((), (1, 0)) and call.config.get("axis", default=-1) in (-1, ids.rank)
+    if not is_plain or not 0 < depth <= MAX_REPEATS:
+        raise Unsupported(f"it takes more than ids and a depth of up to {MAX_REPEATS}")
+    matches = apply("equal", expand_dims(cast(ids, "int64"), -1), np.arange(depth))
+    return cast(matches, computed_dtype(call.config.get("dtype", default="float32")))

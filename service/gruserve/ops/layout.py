@@ -19,16 +19,17 @@ from gruserve.graph.shapes import (
     Dim,
     Length,
     TensorType,
+    all_same,
     derived,
     fixed,
     normalize_axes,
     normalize_axis,
-    same,
     within_row,
 )
 from gruserve.ops.elementwise import alike
 
 MAX_REPEATS = 2**20
+MAX_COPIES = 2**10
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,10 +166,9 @@ class Concat(Op):
         first = operands[0]
         if any(operand.rank != first.rank for operand in operands):
             raise Unsupported("it joins tensors with different numbers of axes")
-        for operand in operands[1:]:
-            for axis, dims in enumerate(zip(first.shape, operand.shape, strict=True)):
-                if axis != self.axis:
-                    same(*dims)
+        for axis, dims in enumerate(zip(*(operand.shape for operand in operands), strict=True)):
+            if axis != self.axis:
+                all_same(dims)
         joined = [within_row(operand.shape[self.axis]) for operand in operands]
         sizes = [dim for dim in joined if isinstance(dim, int)]
         return [first.with_dim(self.axis, sum(sizes) if len(sizes) == len(joined) else derived("sum", *joined))]
@@ -238,7 +238,9 @@ def read_reshape(call: Call) -> Value:
 def read_flatten(call: Call) -> Value:
     x = call.input.value
     x = move_axis(x, 1, -1) if channels_first(call) and x.rank > 2 else x
-    return reshape_rows(x, [-1]) if x.rank == 2 else Reshape(1, (math.prod(map(fixed, x.shape[1:])),))(x)
+    if math.prod(map(fixed, x.shape[2:])) == 1:
+        return reshape_rows(x, [-1])
+    return Reshape(1, (math.prod(map(fixed, x.shape[1:])),))(x)
 
 
 @reads("Permute")
@@ -279,7 +281,8 @@ def read_move_axis(call: Call) -> Value:
 def read_reshape_function(call: Call) -> Value:
     x = first_tensor(call)
     batch, *target = argument(call, 1, "newshape", "shape")
-    if batch != -1 or math.prod(target) != math.prod(map(fixed, x.shape[1:])):
+    sizes = [dim.habitual if isinstance(dim, Length) and dim.habitual else fixed(dim) for dim in x.shape[1:]]
+    if batch != -1 or math.prod(target) != math.prod(sizes):
         raise Unsupported("it reshapes across the rows of a batch")
     return reshape_rows(x, target)
 
@@ -320,7 +323,9 @@ def read_tile(call: Call) -> Value:
     x = first_tensor(call)
     for axis, times in zip(range(x.rank), argument(call, 1, "repeats", "multiples"), strict=True):
         if times != 1:
-            x = Repeat(axis, times)(x) if x.shape[axis] == 1 else concat([x] * min(times, MAX_REPEATS), axis)
+            if x.shape[axis] != 1 and not 1 <= times <= MAX_COPIES:
+                raise Unsupported(f"it tiles an axis {times} times, and the limit is {MAX_COPIES}")
+            x = Repeat(axis, times)(x) if x.shape[axis] == 1 else concat([x] * times, axis)
     return x
 
 

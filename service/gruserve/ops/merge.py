@@ -7,10 +7,10 @@ Minimum leave masked operands out.
 from gruserve.errors import Unsupported
 from gruserve.graph.calls import Call, Signal, reads
 from gruserve.graph.core import Value
-from gruserve.graph.shapes import normalize_axis
+from gruserve.graph.shapes import Length, broadcast, normalize_axis
 from gruserve.ops.dense import MatMul
 from gruserve.ops.elementwise import apply, fold, true_like, where
-from gruserve.ops.layout import Squeeze, concat, expand_dims, move_axis
+from gruserve.ops.layout import Repeat, Squeeze, concat, expand_dims, move_axis
 from gruserve.ops.reduction import l2_normalize, reduce
 
 _FUNCTIONS = {
@@ -46,13 +46,31 @@ def _without_masked(function: str, signals: list[Signal]) -> Value:
     return result
 
 
+def _stretched(signals: list[Signal]) -> list[Signal]:
+    """A vector that is repeated to the usual length of the sequence that it joins is repeated to any length."""
+    sequences = (signal.value for signal in signals if signal.value.rank == 3)
+    sequence = next((x for x in sequences if isinstance(x.shape[1], Length)), None)
+
+    def stretched(signal: Signal) -> Signal:
+        node = signal.value.node
+        if not (sequence and node and isinstance(node.op, Repeat) and node.op.axis == 1 and signal.value.rank == 3):
+            return signal
+        length, (vector,) = sequence.shape[1], node.operands
+        if vector.shape[1] != 1 or not isinstance(length, Length) or length.habitual != node.op.times:
+            return signal
+        return Signal(where(reduce("any", true_like(sequence), -1, keepdims=True), vector, 0), signal.mask)
+
+    return list(map(stretched, signals))
+
+
 def _elementwise(call: Call, kind: str) -> Signal:
     rank = max(signal.value.rank for signal in call.inputs)
     signals = []
-    for signal in call.inputs:
+    for signal in _stretched(call.inputs):
         while signal.value.rank < rank:
             signal = Signal(expand_dims(signal.value, 1))
         signals.append(signal)
+    broadcast(*(signal.value.shape for signal in signals))
     if kind in ("Multiply", "Maximum", "Minimum") and _any_mask_keeps(call):
         y = _without_masked(_FUNCTIONS[kind], signals)
     else:
@@ -64,6 +82,8 @@ def _elementwise(call: Call, kind: str) -> Signal:
 def _concatenated(call: Call, axis: object) -> Signal:
     values, masks = [signal.value for signal in call.inputs], [signal.mask for signal in call.inputs]
     axis = normalize_axis(axis, values[0].rank)
+    if axis != 1:
+        values = [signal.value for signal in _stretched(call.inputs)]
     y = concat(values, axis)
     if not any(masks):
         return Signal(y)

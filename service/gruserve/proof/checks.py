@@ -14,7 +14,7 @@ from gruserve.exporters.trial import open_trial
 from gruserve.graph.core import Graph
 from gruserve.graph.program import Program, Reference
 from gruserve.proof.laws import Runs
-from gruserve.proof.probes import ROWS, candidates, frames_for, padding_values
+from gruserve.proof.probes import ROWS, candidates, check_size, frames_for, padding_values
 
 FLOAT32_BOUND = 2e-5
 FLOAT64_BOUND = 1e-10
@@ -48,6 +48,8 @@ class Proof:
     def __init__(self, program: Program, graph: Graph | None, references: list[Reference], written: Path) -> None:
         self.checks: list[Check] = []
         self._program, self._graph = program, graph
+        if graph:
+            check_size(graph, ROWS, frames_for(program.signature))
         runs = self._open(written)
         truth = partial(graph.evaluate, precision="float64") if graph else runs.whole
         self.inputs, self.expected = self._probe(truth, ROWS, frames_for(program.signature))

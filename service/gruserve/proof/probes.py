@@ -1,5 +1,6 @@
 """Seeded inputs for a model, with padding in every position."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -7,12 +8,15 @@ import numpy as np
 from gruserve.bundle import Array, Signature, Tensor
 from gruserve.errors import Refusal
 from gruserve.graph.core import Graph
+from gruserve.graph.shapes import Dim, Length
 from gruserve.ops.elementwise import Constant, Elementwise
 
 ROWS = 4
 FRAMES = 12
 OTHER_LENGTH = 24
 MAX_VALUES = 2**24
+MAX_INNER_VALUES = 2**27
+MAX_FRAMES = 100_000
 
 
 def padding_values(graph: Graph) -> list[float]:
@@ -30,6 +34,24 @@ def padding_values(graph: Graph) -> list[float]:
 def frames_for(signature: Signature) -> int:
     """Enough to put out several frames, however far the outputs fall behind."""
     return max(tensor.min_frames for tensor in signature.inputs) * 2 + FRAMES - 2
+
+
+def check_size(graph: Graph, rows: int, frames: int) -> None:
+    """A few numbers in a config can ask for any amount of memory and time."""
+
+    def size(dim: Dim) -> int:
+        if not isinstance(dim, Length):
+            return dim if isinstance(dim, int) else rows
+        return max(1, ((frames if dim.timed else OTHER_LENGTH) - dim.first) // dim.stride + 1)
+
+    for node in graph.nodes:
+        values = max(math.prod(map(size, value.shape)) for value in node.outputs)
+        steps = size(node.op.sequence_length(*(operand.type for operand in node.operands)) or 1)
+        if values > MAX_INNER_VALUES or steps > MAX_FRAMES:
+            raise Refusal(
+                f"layer {node.layer!r} is past the limit of {MAX_INNER_VALUES // rows:,} values or {MAX_FRAMES:,} "
+                "frames for its shortest row; give an --architecture with shorter fixed lengths"
+            )
 
 
 def candidates(signature: Signature, rows: int, frames: int, paddings: Sequence[float]) -> Iterator[list[Array]]:

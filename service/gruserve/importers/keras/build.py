@@ -1,6 +1,6 @@
 """From a saved Keras model to the canonical graph, by handing each call to the reader of its layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gruserve.errors import Refusal, Unsupported
@@ -9,9 +9,11 @@ from gruserve.graph.canonical import CanonicalModel
 from gruserve.graph.core import Graph, Value, nodes_behind
 from gruserve.graph.functions import function_name
 from gruserve.graph.saved import Network, Ref, SavedInput, SavedKeras, SavedLayer
-from gruserve.graph.shapes import BATCH, Discovery, Length, TensorType
-from gruserve.importers.keras.axes import InputAxes
+from gruserve.graph.shapes import BATCH, Discovery, Length, MustBeFixed, TensorType
+from gruserve.importers.keras.axes import InputAxes, StartOver
 from gruserve.importers.keras.graph_ops import as_function_call
+from gruserve.importers.keras.stateful import carries_all_state, last_frame, needs_earlier_frames
+from gruserve.importers.keras.values import substitute
 from gruserve.importers.request import Request
 from gruserve.importers.tensorflow.hook import trace
 from gruserve.ops import register_readers
@@ -25,24 +27,40 @@ _HALF_PRECISION = ("float16", "bfloat16", "mixed_float16", "mixed_bfloat16")
 _MALFORMED = (TypeError, ValueError, IndexError, KeyError, AttributeError, ArithmeticError)
 
 
-class _StartOver(BaseException):
-    """The input axes are not as assumed. No layer's handler may stop this."""
-
-
 def build_model(saved: SavedKeras, request: Request) -> CanonicalModel:
     register_readers()
+    model, last_frames = _read_model(saved, request, keeps_last_frames=carries_all_state(saved.network))
+    if needs_earlier_frames(model.graph, last_frames):
+        model, _ = _read_model(saved, request, keeps_last_frames=False)
+    return model
+
+
+def _read_model(saved: SavedKeras, request: Request, keeps_last_frames: bool) -> tuple[CanonicalModel, set[Value]]:
     axes = InputAxes([_shape_of(given, saved.network) for given in saved.network.inputs])
 
-    def read() -> CanonicalModel:
+    def read() -> tuple[CanonicalModel, set[Value]]:
         while True:
+            reading = _Reading(saved, request, axes, keeps_last_frames)
             try:
-                return _Reading(saved, request, axes).model()
-            except _StartOver:
-                continue
+                model = reading.model()
+            except (StartOver, Refusal) as error:
+                if reading.has_learned:
+                    continue
+                if isinstance(error, Refusal):
+                    raise
+                raise Refusal("the lengths of the model's inputs don't fit its layers; is it damaged?") from None
+            if not reading.has_learned:
+                return model, reading.last_frames
 
     read()
     axes.settle()
     return read()
+
+
+def _mapped(arguments: Any, change: Callable[[Value], Value]) -> Any:
+    return substitute(
+        arguments, lambda signal: Signal(change(signal.value), signal.mask and change(signal.mask)), Signal
+    )
 
 
 def _leaves(layer: SavedLayer) -> list[SavedLayer]:
@@ -66,10 +84,13 @@ def _shape_of(given: SavedInput, network: Network) -> Sequence[int | None]:
 
 
 class _Reading:
-    """One attempt at reading the model, under what is known of its input axes."""
+    """One attempt at reading the model. Once it has learned something of the input axes, it only looks for more."""
 
-    def __init__(self, saved: SavedKeras, request: Request, axes: InputAxes) -> None:
+    def __init__(self, saved: SavedKeras, request: Request, axes: InputAxes, keeps_last_frames: bool) -> None:
         self.era = saved.era
+        self._known = axes.lessons
+        self.last_frames: set[Value] = set()
+        self._keeps_last_frames = keeps_last_frames
         self._saved, self._request, self._axes = saved, request, axes
         self._path: list[str] = []
         self._layers: dict[str, str] = {}
@@ -77,6 +98,10 @@ class _Reading:
         self._texts: dict[Value, tuple[SavedInput, Value]] = {}
         self._vectorizers: dict[str, TextVectorizer] = {}
         self._calls = 0
+
+    @property
+    def has_learned(self) -> bool:
+        return self._axes.lessons > self._known
 
     def model(self) -> CanonicalModel:
         network = self._saved.network
@@ -96,7 +121,7 @@ class _Reading:
             raise Refusal(
                 "a text input goes elsewhere than into a TextVectorization layer; tokenise it outside the model"
             )
-        frames = {name: found for i, name in enumerate(inputs) if (found := self._axes.fixed_frames(i))}
+        frames = {network.inputs[index].name: found for index, found in self._axes.fixed_frames().items()}
         return CanonicalModel(graph, self._layers, frames, self._vectorizers, (*self._saved.warnings, *self._warnings))
 
     def warn(self, message: str) -> None:
@@ -123,11 +148,7 @@ class _Reading:
         self._path.append(layer.name)
         name = ".".join(self._path)
         try:
-            try:
-                results = self.invoke(layer, args, kwargs)
-            except Discovery as discovery:
-                self._axes.learn(discovery, name)
-                raise _StartOver from None
+            results = self._learning(layer, (args, kwargs), name)
         except Unsupported as error:
             raise Refusal(f"layer {name!r} ({layer.class_name}) can't be converted: {error}") from error
         self._path.pop()
@@ -140,6 +161,35 @@ class _Reading:
             length = node.op.sequence_length(*(operand.type for operand in node.operands))
             self._axes.recurred.update(length.sources if isinstance(length, Length) else ())
         return results
+
+    def _learning(self, layer: SavedLayer, arguments: Any, name: str) -> list[Signal]:
+        """Reads a call again until it has nothing new to say of the input axes."""
+        while True:
+            arguments = _mapped(arguments, self._updated) if self.has_learned else arguments
+            try:
+                return self.invoke(layer, *arguments)
+            except Discovery as discovery:
+                cut = self._cut_to_last_frames(arguments, discovery)
+                if list(signals_in(cut)) == list(signals_in(arguments)):
+                    self._axes.learn(discovery, name)
+                arguments = cut
+
+    def _updated(self, value: Value) -> Value:
+        found = value.type.reshaped([self._axes.updated(dim) for dim in value.shape])
+        return value if found == value.type else Value(found, value.node)
+
+    def _cut_to_last_frames(self, arguments: Any, discovery: Discovery) -> Any:
+        if not (self._keeps_last_frames and isinstance(discovery, MustBeFixed)):
+            return arguments
+        recurred = set(map(self._axes.root, self._axes.recurred))
+        sources = [source for source in discovery.sources if source in recurred]
+
+        def cut(value: Value) -> Value:
+            last = last_frame(value, sources)
+            self.last_frames.update({last} - {value})
+            return last
+
+        return _mapped(arguments, cut)
 
     def invoke(self, layer: SavedLayer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Signal]:
         self._calls += 1

@@ -9,24 +9,16 @@ from gruserve.graph.saved import SavedLayer
 _FUNCTIONS = {
     "AddV2": "add", "BiasAdd": "add", "Sub": "subtract", "Mul": "multiply", "Neg": "negative", "ReverseV2": "reverse",
     "BatchMatMulV2": "matmul", "SelectV2": "where", "Pack": "stack", "ConcatV2": "concat", "StridedSlice": "getitem",
+    "SplitV": "split", "Unpack": "unstack", "BatchMatMul": "matmul",
 }  # fmt: skip
 _ATTRIBUTES = {
     "keep_dims": "keepdims", "squeeze_dims": "axis", "adj_x": "transpose_a", "adj_y": "transpose_b", "DstT": "dtype",
 }  # fmt: skip
 _DTYPES = {"DT_FLOAT": "float32", "DT_DOUBLE": "float64", "DT_INT32": "int32", "DT_INT64": "int64", "DT_BOOL": "bool"}
 _INFERRED = (
-    "T",
-    "N",
-    "Tidx",
-    "Tdim",
-    "Tperm",
-    "Tshape",
-    "Tmultiples",
-    "Tpaddings",
-    "Index",
-    "SrcT",
+    "T", "N", "TI", "Tidx", "Tdim", "Tlen", "Tperm", "Tshape", "Tmultiples", "Tpaddings", "Index", "SrcT",
     "incompatible_shape_error",
-)
+)  # fmt: skip
 
 
 def as_function_call(layer: SavedLayer, args: tuple[Any, ...]) -> tuple[SavedLayer, tuple[Any, ...], dict[str, Any]]:
@@ -46,7 +38,13 @@ def as_function_call(layer: SavedLayer, args: tuple[Any, ...]) -> tuple[SavedLay
             operands = [operands]
         case "StridedSlice":
             operands, attributes = [operands[0], _key(operands[1:], attributes)], {}
-        case "Split" | "Reverse" | "Select":
+        case "Split":
+            operands, attributes = [operands[1], attributes["num_split"], operands[0]], {}
+        case "SplitV":
+            del attributes["num_split"]
+        case "Unpack":
+            operands = [operands[0], None, attributes.pop("axis", 0)]
+        case "Reverse" | "Select":
             raise Unsupported(f"the graph op {node['op']} has no op in gruserve")
     function = SavedLayer("TFOpLambda", layer.name, {"function": _FUNCTIONS.get(node["op"], node["op"])})
     return function, tuple(operands), attributes

@@ -39,19 +39,35 @@ def _operands(call: Call) -> tuple[Value, Value | None, list[Value]]:
 
 
 def _output_mask(call: Call) -> Value | None:
-    era = call.era
-    if era.version >= (3, 16):
+    if call.era.version >= (3, 16):
         if call.inputs[0].mask:
             call.reading.warn("does not hand its mask on to later layers, as Keras 3.16 did not in training")
         return None
-    hands_on_given_mask = era.version >= (3, 11) or era.tf_keras
-    return call.mask if hands_on_given_mask else call.inputs[0].mask
+    return call.onward_mask
 
 
 def _outputs_state_when_masked(era: Era, unrolled: bool) -> bool:
     """Until 2.2.4, the TensorFlow loop put out the first state on a masked frame, in place of the previous output."""
     changed = (2, 2, 4) if era.tf_keras else (2, 2, 5)
     return era.version < changed and era.backend == "tensorflow" and not unrolled
+
+
+def _zeroes_masked_frames(era: Era, layer: SavedLayer, config: Config, cell: Cell, wrapped: bool) -> bool:
+    """TensorFlow 1.13 to 2.1 all stamp 2.2.4, and differ.
+
+    In 1.13, Bidirectional zeroes a last output too, and saves that setting. In 2.0 and 2.1, whose initializers have no
+    dtype, a layer that could run on cuDNN ignores the setting.
+    """
+    asked, returns_sequence = config.flag("zero_output_for_mask"), config.flag("return_sequences")
+    if not (era.tf_keras and era.version == (2, 2, 4)):
+        return returns_sequence if wrapped and (era.major >= 3 or (era.tf_keras and era.version > (2, 2, 4))) else asked
+    initializer = layer.config.get("kernel_initializer")
+    if isinstance(initializer, dict) and "dtype" not in initializer["config"]:
+        is_plain = config.flag("use_bias") and not config.flag("unroll") and not layer.config.get("recurrent_dropout")
+        if layer.class_name in ("GRU", "LSTM") and is_plain and cell.why_not_cudnn is None:
+            return False
+        return returns_sequence if wrapped else asked
+    return asked or (wrapped and returns_sequence)
 
 
 def _cells(call: Call, layer: SavedLayer, config: Config) -> list[Cell]:
@@ -71,17 +87,12 @@ def _cells(call: Call, layer: SavedLayer, config: Config) -> list[Cell]:
 def _run(
     call: Call, layer: SavedLayer, config: Config, x: Value, mask: Value | None, initial: list[Value], wrapped: bool
 ) -> _Pass:
-    config.ignore("stateful")
     cells = _cells(call, layer, config)
     returns_sequence, time_major = config.flag("return_sequences"), config.flag("time_major")
     leads_with_state = _outputs_state_when_masked(call.era, config.flag("unroll"))
-    zeroes = config.flag("zero_output_for_mask")
-    if wrapped and (call.era.major >= 3 or (call.era.tf_keras and call.era.version >= (2, 2, 4))):
-        zeroes = returns_sequence
+    zeroes = _zeroes_masked_frames(call.era, layer, config, cells[0], wrapped)
     # Before Keras 2.2.3, stacked cells list their states from the last cell to the first.
     order = list(range(len(cells)))[:: -1 if call.era.version < (2, 2, 3) else 1]
-    if mask and leads_with_state and order[0] != len(cells) - 1:
-        raise Unsupported("on a masked frame this Keras puts out the state of the first of its cells")
     owners = [number for number in order for _ in cells[number].state_roles]
     if len(initial) not in (0, len(owners)):
         raise Unsupported(f"it has {len(owners)} states, but is given {len(initial)} initial ones")
@@ -89,18 +100,27 @@ def _run(
     sequence = last = cast(x, call.dtype)
     if time_major:
         sequence, mask = move_axis(sequence, 0, 1), mask and move_axis(mask, 0, 1)
+    if config.flag("stateful") and isinstance(sequence.shape[1], int):
+        call.reading.warn("is stateful, but runs over a fixed number of frames, so each request starts it from zeros")
+    given_mask = mask
     if config.flag("go_backwards"):
         sequence, mask = reverse(sequence, 1), mask and reverse(mask, 1)
-    states = []
+    states, sequences = [], []
     for number, cell in enumerate(cells):
         starts = [cast(state, call.dtype) for state, owner in zip(initial, owners, strict=False) if owner == number]
         op = Recurrent(cell, mask is not None, bool(mask and starts and leads_with_state))
         sequence, last, *ends = op.apply(sequence, *filter(None, [mask]), *starts)
         states.append(ends)
+        sequences.append(sequence)
+    if mask and leads_with_state and order[0] != len(cells) - 1:
+        sequence = where(expand_dims(mask, -1), sequence, sequences[order[0]])
+        last = index(sequence, 1, -1)
 
     output = sequence if returns_sequence else last
-    if mask and zeroes:
-        output = where(expand_dims(mask if returns_sequence else index(mask, 1, -1), -1), output, 0)
+    if mask and given_mask and zeroes:
+        # Unrolled, Keras zeroes a reversed sequence by the mask as it was given.
+        kept = (given_mask if config.flag("unroll") else mask) if returns_sequence else index(mask, 1, -1)
+        output = where(expand_dims(kept, -1), output, 0)
     if time_major and returns_sequence:
         output = move_axis(output, 0, 1)
     ordered = [state for number in order for state in states[number]]
