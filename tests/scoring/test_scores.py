@@ -1,11 +1,14 @@
 import os
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
+import gruserve
 from gruserve.scoring import scorer
+from tests.conversion.running import Case
 from tests.serving import zoo as models
 from tests.serving.harness import assert_close
 
@@ -120,3 +123,14 @@ def test_a_pipe_is_scored_with_a_progress_bar_on_the_terminal(zoo):
     with os.fdopen(screen, "rb", buffering=0) as shown:
         assert b"scoring: 100%" in shown.read(4096)
     assert len(done.stdout.splitlines()) == 8
+
+
+def test_a_checkpoint_that_needs_options_takes_those_of_convert(predict, tmp_path):
+    case = Case("keras216-cudnn-bigru-weights-cudnn-json")
+    weights = shutil.copy(case.source, tmp_path)
+    [x], [y] = case.golden("x"), case.golden("y")
+    text = "\n".join(",".join(map(str, np.atleast_1d(frame))) for frame in x[0])
+    table = predict(weights, text, "--header-line", 0, "--architecture", case.options["architecture"])
+    assert_close(numbers(table, 1)[-1], y[0])
+    with pytest.raises(gruserve.Refusal, match=r"set architecture under \[convert\] in a model.toml"):
+        gruserve.load(weights, device="cpu", bundle_dir=tmp_path / "bundles")

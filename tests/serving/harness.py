@@ -58,6 +58,23 @@ def read_reply(message, width=4):
     return step, np.frombuffer(message, "<f4", offset=16).reshape(frames, width)
 
 
+def stream_message(steps):
+    """From (session, number, bytes)."""
+    ids = "\n".join(session.rpartition("/")[2] for session, _, _ in steps).encode()
+    numbers, bodies = [step[1] for step in steps], [step[2] for step in steps]
+    head = struct.pack(f"<II{len(steps)}q{len(steps)}I", len(steps), len(ids), *numbers, *map(len, bodies))
+    return head + ids + b"".join(bodies)
+
+
+def stream_replies(message):
+    """Each step's binary reply, or the code of its problem."""
+    count = struct.unpack_from("<I", message)[0]
+    statuses, sizes = np.frombuffer(message, "<u4", 2 * count, 8).reshape(2, count).tolist()
+    start = 8 + 8 * count
+    bodies = [message[start : (start := start + size)] for size in sizes]
+    return [body if status == 200 else json.loads(body)["code"] for status, body in zip(statuses, bodies, strict=True)]
+
+
 class Reply(NamedTuple):
     status: int
     body: Any

@@ -145,8 +145,12 @@ def test_workers_share_their_sessions(zoo, tmp_path, redis_server):
 
 
 def assert_sample_goes_on(server):
-    """The samples hold the session "sample" after steps 0 and 1, of X[:2] and X[2:3], sent over a WebSocket."""
+    """The samples hold the session "sample" after steps 0 and 1, of X[:2] and X[2:3], sent over a WebSocket.
+
+    Their retries freeze the digest of a step's inputs, which is part of the stored format.
+    """
     assert_close(server.step("/sessions/sample", X[:2], step=0)["outputs"]["y"], gru(X)[:2])
+    assert_close(server.step("/sessions/sample", X[2:3], step=1)["outputs"]["y"], gru(X)[2:3])
     assert_close(server.step("/sessions/sample", X[3:])["outputs"]["y"], gru(X)[3:])
 
 

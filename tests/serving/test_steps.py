@@ -8,28 +8,11 @@ from hypothesis import strategies as st
 
 from gruserve.engine.model import Model
 from tests.serving import zoo
-from tests.serving.harness import assert_close, read_reply, to_json
+from tests.serving.harness import assert_close, read_reply, stream_message, stream_replies, to_json
 from tests.serving.zoo import frames, gru
 
 X = frames(1, 12)[0]
 cuts = st.sets(st.integers(1, len(X) - 1)).map(sorted)
-
-
-def stream_message(steps):
-    """From (session, number, bytes)."""
-    ids = "\n".join(session.rpartition("/")[2] for session, _, _ in steps).encode()
-    numbers, bodies = [step[1] for step in steps], [step[2] for step in steps]
-    head = struct.pack(f"<II{len(steps)}q{len(steps)}I", len(steps), len(ids), *numbers, *map(len, bodies))
-    return head + ids + b"".join(bodies)
-
-
-def stream_replies(message):
-    """Each step's binary reply, or the code of its problem."""
-    count = struct.unpack_from("<I", message)[0]
-    statuses, sizes = np.frombuffer(message, "<u4", 2 * count, 8).reshape(2, count).tolist()
-    start = 8 + 8 * count
-    bodies = [message[start : (start := start + size)] for size in sizes]
-    return [body if status == 200 else json.loads(body)["code"] for status, body in zip(statuses, bodies, strict=True)]
 
 
 def code_of(message):

@@ -5,12 +5,13 @@ Anything unusual about a request (a refusal by the guard, an origin, a large or 
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence, Sized
 from http import HTTPStatus
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import httptools
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from gruserve.api import answers, binary, problems, replies
@@ -83,6 +84,18 @@ class Exchange:
         self.message_event = asyncio.Event()
 
 
+class PipelineFlow(FlowControl):
+    """Reads no further while requests wait. Uvicorn reads on after each reply, so a flood of them would pile up."""
+
+    def __init__(self, transport: asyncio.Transport, pipeline: Sized) -> None:
+        super().__init__(transport)
+        self._pipeline = pipeline
+
+    def resume_reading(self) -> None:
+        if not len(self._pipeline):
+            super().resume_reading()
+
+
 class DirectHttp(HttpToolsProtocol):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -99,10 +112,17 @@ class DirectHttp(HttpToolsProtocol):
         self._start_s = 0.0
         self._defaults: object = None
         self._default_lines = b""
+        self._idle = False
         self._idle_timer: asyncio.TimerHandle | None = None
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.flow = PipelineFlow(transport, self.pipeline)
+        self._close_if_idle()
+
     def data_received(self, data: bytes) -> None:
-        within_head = self._head_bytes is not None
+        self._idle = False
+        lines = self._lines
         self._unset_keepalive_if_required()
         try:
             self.parser.feed_data(data)
@@ -113,7 +133,8 @@ class DirectHttp(HttpToolsProtocol):
                 self._parse_again(data[upgrade.args[0] :])
             elif self._should_upgrade():
                 self.handle_websocket_upgrade()
-        if within_head and self._head_bytes is not None:
+        # Only a read that lies wholly within one head counts: another may hold any number of requests.
+        if self._head_bytes is not None and self._lines is lines:
             self._head_bytes += len(data)
             if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
                 self.send_400_response(f"The headers are larger than the limit of {MAX_HEAD_BYTES} bytes.")
@@ -231,15 +252,14 @@ class DirectHttp(HttpToolsProtocol):
             self.transport.close()
         elif self.pipeline:
             self.on_response_complete()
-        elif self._idle_timer is None:
-            self._close_if_idle(0.0)
 
-    def _close_if_idle(self, last_start_s: float) -> None:
-        """One timer for many requests, where uvicorn sets and cancels one for each."""
-        self._idle_timer = None
-        if self.cycle is not self._exchange or self.transport.get_protocol() is not self:
+    def _close_if_idle(self) -> None:
+        """One timer for many requests, where uvicorn sets one after each, and none while a request is half sent."""
+        if self.transport.get_protocol() is not self:
             return
-        if self._start_s == last_start_s and self._exchange.response_complete:
+        waits_for_client = self.cycle is None or self.cycle.response_complete or self._caller is not None
+        if self._idle and waits_for_client:
             self.transport.close()
         else:
-            self._idle_timer = self.loop.call_later(self.timeout_keep_alive, self._close_if_idle, self._start_s)
+            self._idle = waits_for_client
+            self._idle_timer = self.loop.call_later(self.timeout_keep_alive, self._close_if_idle)

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from gruserve.bundle import Array, Bundle, open_bundle
+from gruserve.engine.consistency import check_manifest
 from gruserve.engine.cpus import allowed_cpus
 from gruserve.engine.device import CPU, Device
 from gruserve.engine.probes import Probe, read_probe, replay, zero_state
@@ -86,6 +87,7 @@ def load_model(name: str, folder: Path, device: Device = CPU, cpus: int | None =
 
 
 def _load(name: str, bundle: Bundle, device: Device, cpus: int) -> Model:
+    check_manifest(bundle.manifest)
     probe = read_probe(bundle)
     runner = open_runner(bundle, device, cpus)
     replay(probe, runner.run, bundle.manifest.signature, bundle.manifest.tolerance)

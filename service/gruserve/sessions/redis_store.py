@@ -141,6 +141,8 @@ class RedisStore(Store):
         keys = [member[2 * REVISION_SIZE :].decode() for member in members]
         commands, expiring = [], []
         for member, key, found in zip(members, keys, await self.load(keys), strict=True):
+            if not (isinstance(found, Session) and lifetime.is_live(found)):
+                self._witnessed.pop(key, None)
             if isinstance(found, GruserveError):
                 commands.append(command("ZADD", INDEX, "XX", now + lifetime.idle_timeout_s, member))
             elif found is None or found.expired or _member(key, found) != member:

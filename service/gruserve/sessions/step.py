@@ -47,7 +47,7 @@ def conflict(problem: str, session: Session) -> StepConflict:
 
 
 def doubt(session: Session) -> StepConflict:
-    return conflict("the server or its store crashed and may have lost steps, so the next step must give its number", session)
+    return conflict("a crash may have lost steps, so the next step must give its number", session)
 
 
 def replay(step: Step, session: Session, digest: bytes) -> None:

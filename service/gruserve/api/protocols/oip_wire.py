@@ -22,6 +22,9 @@ DATATYPES = {
 DTYPES: dict[str, Any] = {datatype: dtype for dtype, datatype in DATATYPES.items()}
 LENGTH = struct.Struct("<I")
 MAX_STRINGS = 2**20
+MAX_TENSORS = 1024
+# The request, its inputs, one of them, and its shape or parameters.
+HEAD_DEPTH = 4
 
 Count = Annotated[int, Meta(ge=0, le=MAX_STEP)]
 
@@ -64,17 +67,17 @@ class Parameters(Struct):
 
 
 class InferRequest(Struct):
-    inputs: Annotated[list[Input], Meta(max_length=1024)]
+    inputs: Annotated[list[Input], Meta(max_length=MAX_TENSORS)]
     id: str | None = None
     parameters: Parameters = field(default_factory=Parameters)
-    outputs: Annotated[list[Output], Meta(max_length=1024)] | None = None
+    outputs: Annotated[list[Output], Meta(max_length=MAX_TENSORS)] | None = None
 
 
 def read_request(document: Any) -> InferRequest:
     """For a large body this runs in the parser process."""
     check_nesting(document)
     try:
-        request = msgspec.convert(document, InferRequest)
+        request = msgspec.convert(_with_integers(document, HEAD_DEPTH), InferRequest)
         f"{request.id}{request.parameters.sequence_id}".encode()
     except (msgspec.ValidationError, UnicodeError) as error:
         raise BadInput(f"the inference request is wrong: {error!s:.200}") from None
@@ -139,6 +142,17 @@ def write_outputs(
             entry["data"] = array.ravel()
         entries.append(entry)
     return entries, blobs
+
+
+def _with_integers(value: Any, depth: int) -> Any:
+    """2.0 is a valid integer here as on every route, and is how some languages write all numbers."""
+    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+        return int(value)
+    if depth and isinstance(value, list) and len(value) <= MAX_TENSORS:
+        return [_with_integers(item, depth - 1) for item in value]
+    if depth and isinstance(value, dict):
+        return {key: item if key == "data" else _with_integers(item, depth - 1) for key, item in value.items()}
+    return value
 
 
 def _wrong(given: Input, problem: str) -> BadInput:

@@ -1,0 +1,89 @@
+"""Does each job at two sizes, ten times apart, and gives the ratios of CPU time and of memory.
+
+    python -m benchmarks.scaling
+
+Each measure has a server of its own. Its CPU time includes its parser process; its memory is the growth of its peak
+resident set. A ratio near 10 is linear. This needs Linux.
+"""
+
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from tests.engine.bundles import frames, write_bundle
+from tests.serving.harness import Client, serving_apart, stream_message, stream_replies
+
+STEPS_PER_MESSAGE = 500
+MODELS = 30
+
+
+def long_row(server: Client, size: int) -> None:
+    server.predict("gru", frames(1, size))
+
+
+def many_rows(server: Client, size: int) -> None:
+    server.predict("gru", [row[: 1 + index % 50] for index, row in enumerate(frames(size, 50))])
+
+
+def many_sessions(server: Client, size: int) -> None:
+    steps = [(server.session(), 0, frames(1, 1).tobytes()) for _ in range(size)]
+    with server.socket("/stream") as socket:
+        for start in range(0, size, STEPS_PER_MESSAGE):
+            socket.send(stream_message(steps[start : start + STEPS_PER_MESSAGE]))
+            assert all(isinstance(reply, bytes) for reply in stream_replies(socket.recv()))
+
+
+JOBS = {"frames": (long_row, 100_000), "rows": (many_rows, 1600), "sessions": (many_sessions, 1000)}
+
+
+def spent(process: psutil.Process) -> tuple[float, int]:
+    """CPU seconds and peak bytes."""
+    cpu_s, peak = 0.0, 0
+    for each in [process, *process.children()]:
+        cpu_s += sum(each.cpu_times()[:2])
+        peak += 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{each.pid}/status").read_text())[0])
+    return cpu_s, peak
+
+
+def cost(job: Callable[[Client, int], None] | None, size: int, models: int = 1) -> tuple[float, int]:
+    """Of the job, or without one, of the start."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name, "models")
+        for seed in range(models):
+            write_bundle(folder / (f"model{seed}" if seed else "gru"), seed)
+        with serving_apart(folder, log=folder.parent / "log") as server:
+            process = psutil.Process(server.process.pid)
+            if job is None:
+                return spent(process)
+            # This starts the parser process, whose own cost would flatter the ratios.
+            long_row(server, 6000)
+            before = spent(process)
+            job(server, size)
+            return minus(spent(process), before)
+
+
+def minus(after: tuple[float, int], before: tuple[float, int]) -> tuple[float, int]:
+    return after[0] - before[0], after[1] - before[1]
+
+
+def show(name: str, size: int, small: tuple[float, int], large: tuple[float, int]) -> None:
+    cells = [
+        f"{a / unit:.2f} and {b / unit:.2f} {word}: " + (f"{b / a:.1f}" if a > 0 else "too small to tell")
+        for a, b, unit, word in zip(small, large, (1, 2**20), ("s", "MiB"), strict=True)
+    ]
+    print(f"| {size:,} and {10 * size:,} {name} | {' | '.join(cells)} |", flush=True)
+
+
+def main() -> None:
+    print("| Job | CPU | Memory |\n|---|---|---|")
+    for name, (job, size) in JOBS.items():
+        show(name, size, cost(job, size), cost(job, 10 * size))
+    alone = cost(None, 0)
+    show("more models", MODELS, *(minus(cost(None, 0, 1 + count), alone) for count in (MODELS, 10 * MODELS)))
+
+
+if __name__ == "__main__":
+    main()
