@@ -11,6 +11,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import httpx
+import orjson
 import psutil
 
 from tests.engine.bundles import frames, write_bundle
@@ -20,35 +22,48 @@ STEPS_PER_MESSAGE = 500
 MODELS = 30
 
 
-def long_row(server: Client, size: int) -> None:
-    server.predict("gru", frames(1, size))
+Job = Callable[[Client, int], Callable[[], object]]
 
 
-def many_rows(server: Client, size: int) -> None:
-    server.predict("gru", [row[: 1 + index % 50] for index, row in enumerate(frames(size, 50))])
+def prediction(server: Client, rows: object) -> Callable[[], object]:
+    """The body is written beforehand and the reply is not parsed, or the parser process might end in between."""
+    body = orjson.dumps({"inputs": rows}, option=orjson.OPT_SERIALIZE_NUMPY)
+    url = f"http://127.0.0.1:{server.port}/predict"
+    return lambda: httpx.post(url, content=body, timeout=600, trust_env=False).raise_for_status()
 
 
-def many_sessions(server: Client, size: int) -> None:
-    steps = [(server.session(), 0, frames(1, 1).tobytes()) for _ in range(size)]
-    with server.socket("/stream") as socket:
-        for start in range(0, size, STEPS_PER_MESSAGE):
-            socket.send(stream_message(steps[start : start + STEPS_PER_MESSAGE]))
-            assert all(isinstance(reply, bytes) for reply in stream_replies(socket.recv()))
+def long_row(server: Client, size: int) -> Callable[[], object]:
+    return prediction(server, frames(1, size))
 
 
-JOBS = {"frames": (long_row, 100_000), "rows": (many_rows, 1600), "sessions": (many_sessions, 1000)}
+def many_rows(server: Client, size: int) -> Callable[[], object]:
+    return prediction(server, [row[: 1 + index % 50] for index, row in enumerate(frames(size, 50))])
 
 
-def spent(process: psutil.Process) -> tuple[float, int]:
-    """CPU seconds and peak bytes."""
+def many_sessions(server: Client, size: int) -> Callable[[], object]:
+    def create_and_step() -> None:
+        steps = [(server.session(), 0, frames(1, 1).tobytes()) for _ in range(size)]
+        with server.socket("/stream") as socket:
+            for start in range(0, size, STEPS_PER_MESSAGE):
+                socket.send(stream_message(steps[start : start + STEPS_PER_MESSAGE]))
+                assert all(isinstance(reply, bytes) for reply in stream_replies(socket.recv()))
+
+    return create_and_step
+
+
+JOBS = {"frames": (long_row, 100_000), "rows": (many_rows, 1600), "sessions": (many_sessions, 2000)}
+
+
+def spent(processes: list[psutil.Process]) -> tuple[float, int]:
+    """CPU seconds and peak bytes. It fails if one of them has ended."""
     cpu_s, peak = 0.0, 0
-    for each in [process, *process.children()]:
+    for each in processes:
         cpu_s += sum(each.cpu_times()[:2])
         peak += 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{each.pid}/status").read_text())[0])
     return cpu_s, peak
 
 
-def cost(job: Callable[[Client, int], None] | None, size: int, models: int = 1) -> tuple[float, int]:
+def cost(job: Job | None, size: int, models: int = 1) -> tuple[float, int]:
     """Of the job, or without one, of the start."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name, "models")
@@ -57,12 +72,15 @@ def cost(job: Callable[[Client, int], None] | None, size: int, models: int = 1) 
         with serving_apart(folder, log=folder.parent / "log") as server:
             process = psutil.Process(server.process.pid)
             if job is None:
-                return spent(process)
-            # This starts the parser process, whose own cost would flatter the ratios.
-            long_row(server, 6000)
-            before = spent(process)
-            job(server, size)
-            return minus(spent(process), before)
+                return spent([process])
+            run = job(server, size)
+            if job is not many_sessions:
+                # This starts the parser process, whose own cost would flatter the ratios.
+                long_row(server, 10_000)()
+            processes = [process, *process.children()]
+            before = spent(processes)
+            run()
+            return minus(spent(processes), before)
 
 
 def minus(after: tuple[float, int], before: tuple[float, int]) -> tuple[float, int]:

@@ -211,7 +211,7 @@ def fuzz(names):
     resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
     signal.signal(signal.SIGPROF, too_slow)
     logging.basicConfig(level=logging.ERROR, format="%(message)s\n%(traceback)s")
-    failures = {}
+    failures = set()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         targets = Targets(folder, stack.enter_context(serving(write_zoo(folder / "zoo"))))
@@ -222,10 +222,12 @@ def fuzz(names):
                     getattr(targets, name)(random.Random(seed))
                 except Exception as error:
                     place = traceback.extract_tb(error.__traceback__)[-1]
-                    report = f"{name}, seed {seed}:\n{traceback.format_exc(-3)[-2000:]}"
-                    failures.setdefault((name, place.filename, place.lineno), report)
+                    if (kind := (name, place.filename, place.lineno)) not in failures:
+                        failures.add(kind)
+                        print(f"{name}, seed {seed}:\n{traceback.format_exc(-3)[-2000:]}", file=sys.stderr)
+            print(f"{name}: tried {MUTATIONS}", file=sys.stderr)
         signal.setitimer(signal.ITIMER_PROF, 0)
-    return "\n".join(failures.values())
+    return bool(failures)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory needs Linux")
@@ -241,4 +243,4 @@ def test_each_damaged_input_gets_a_result_or_a_refusal():
 
 
 if __name__ == "__main__":
-    sys.exit(fuzz(sys.argv[1:] or TARGETS) or 0)
+    sys.exit(fuzz(sys.argv[1:] or TARGETS))

@@ -17,6 +17,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from gruserve.api import answers, binary, problems, replies
 from gruserve.api.bodies import SMALL_BODY_BYTES
 from gruserve.api.guard import Guard, by_name
+from gruserve.api.replies import JSON
 from gruserve.api.requests import read_json_step
 from gruserve.api.schemas import ID_PATTERN
 from gruserve.api.service import Service
@@ -28,7 +29,6 @@ MAX_HEAD_BYTES = 2**16
 MAX_KEPT_HEADS = 1024
 MAX_KEPT_HEAD_BYTES = 2048
 UNUSUAL_HEADERS = frozenset({"origin", "transfer-encoding", "expect", "upgrade"})
-JSON = "application/json"
 
 _match_steps = re.compile(f"/sessions/({ID_PATTERN})/steps".encode()).fullmatch
 

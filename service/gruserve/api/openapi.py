@@ -13,12 +13,11 @@ from fastapi.staticfiles import StaticFiles
 
 from gruserve.api import problems, schemas
 from gruserve.api.examples import SESSION_ID, examples_of
-from gruserve.api.replies import dumps
+from gruserve.api.replies import JSON, dumps
 from gruserve.api.service import Service
 from gruserve.engine.model import Model
 
 REFERENCE = "#/components/schemas/{name}"
-JSON = "application/json"
 SCHEMAS = (
     schemas.PredictRequest, schemas.CreateRequest, schemas.StepRequest, schemas.ForkRequest, schemas.State,
     schemas.PredictReply, schemas.SessionReply, schemas.StepReply, schemas.ModelReply, schemas.ProblemReply,

@@ -11,6 +11,7 @@ from gruserve.engine.batches import Rows
 from gruserve.engine.codec import Codec
 from gruserve.sessions.step import Step
 
+JSON = "application/json"
 VALUES_PER_PIECE = 8192
 SMALL_REPLY_BYTES = 4 * VALUES_PER_PIECE
 

@@ -12,9 +12,9 @@ from gruserve.api import answers, binary, replies, requests, schemas
 from gruserve.api.descriptions import describe_model, describe_models
 from gruserve.api.guard import OWNER
 from gruserve.api.openapi import documented
+from gruserve.api.replies import JSON
 from gruserve.api.service import Service
 
-JSON = "application/json"
 JOINED_BYTES = 2**20
 
 router = APIRouter()

@@ -15,7 +15,8 @@ from gruserve.api.protocols.inflate import inflated
 from gruserve.api.protocols.oip_sequences import SequenceStep
 from gruserve.api.protocols.oip_wire import DATATYPES, InferRequest
 from gruserve.api.protocols.versions import CURRENT, named_model, wanted_version
-from gruserve.api.routes import JSON, respond, respond_json, service_of
+from gruserve.api.replies import JSON
+from gruserve.api.routes import respond, respond_json, service_of
 from gruserve.bundle import Array
 from gruserve.engine.model import Model
 from gruserve.errors import BadInput
