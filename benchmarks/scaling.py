@@ -51,7 +51,7 @@ def many_sessions(server: Client, size: int) -> Callable[[], object]:
     return create_and_step
 
 
-JOBS = {"frames": (long_row, 100_000), "rows": (many_rows, 1600), "sessions": (many_sessions, 2000)}
+JOBS = {"frames": (long_row, 100_000), "rows": (many_rows, 1600), "sessions": (many_sessions, 1000)}
 
 
 def spent(processes: list[psutil.Process]) -> tuple[float, int]:

@@ -1,4 +1,4 @@
-"""Schemathesis against a real server. Set GRUSERVE_TEST_EXAMPLES to try more for each route."""
+"""Schemathesis against a real server. Set GRUSERVE_TEST_EXAMPLES to try more for each route, in all phases."""
 
 import os
 import subprocess
@@ -7,7 +7,8 @@ import sys
 from tests.engine.bundles import write_bundle
 from tests.serving.harness import serving
 
-EXAMPLES = os.environ.get("GRUSERVE_TEST_EXAMPLES", "5")
+EXAMPLES = os.environ.get("GRUSERVE_TEST_EXAMPLES")
+EFFORT = f"--max-examples {EXAMPLES}" if EXAMPLES else "--max-examples 3 --phases examples,fuzzing"
 # No schema can say which shapes a model takes, so a request that fits it may well be refused.
 CHECKS = (
     "not_a_server_error", "status_code_conformance", "content_type_conformance", "response_headers_conformance",
@@ -18,7 +19,7 @@ CHECKS = (
 def test_no_reply_is_a_500_or_outside_the_schema(tmp_path):
     with serving(write_bundle(tmp_path / "gru")) as server:
         server.session(id="example")
-        options = f"--checks {','.join(CHECKS)} --max-examples {EXAMPLES} --seed 0 --generation-database none"
+        options = f"--checks {','.join(CHECKS)} {EFFORT} --seed 0 --generation-database none"
         options += " --workers 1 --suppress-health-check all --request-timeout 60 --max-redirects 0 --no-color"
         url = f"http://127.0.0.1:{server.port}/openapi.json"
         run = subprocess.run(

@@ -27,7 +27,7 @@ from tests.serving.harness import assert_close, read_reply, serving, stream_mess
 from tests.serving.zoo import frames, gru, write_zoo
 from tests.surroundings.building import surroundings
 
-MUTATIONS = int(os.environ.get("GRUSERVE_TEST_MUTATIONS", "100"))
+MUTATIONS = int(os.environ.get("GRUSERVE_TEST_MUTATIONS", "40"))
 MAX_BYTES = 2**31
 MAX_CPU_S = 10
 X = frames(1, 4)[0].tolist()

@@ -198,12 +198,18 @@ def test_a_flood_that_reads_nothing_is_held_back_and_stalls_no_one(server, monke
             f"GET {server.session('strided')}/stream HTTP/1.1\r\nHost: localhost\r\n{upgrade}==\r\n\r\n".encode()
         )
         assert flood.recv(1000).startswith(b"HTTP/1.1 101")
-        flood.settimeout(0.5)
-        with suppress(TimeoutError):
-            for _ in range(10_000):
-                flood.sendall(frame)
-        [held] = connections
-        eventually(lambda: held.read_paused and not held.writable.is_set())
+        flood.settimeout(0.1)
+        [held], rest = connections, b""
+
+        def is_held_back():
+            nonlocal rest
+            with suppress(TimeoutError):
+                for _ in range(1000):
+                    rest = rest or frame
+                    rest = rest[flood.send(rest) :]
+            return held.read_paused and not held.writable.is_set()
+
+        eventually(is_held_back)
         assert len(held._unparsed) + sum(len(data) for data, _ in held._inbox) < 2**20
         assert held.transport.get_write_buffer_size() < 2**20
         assert_close(server.step(server.session(), X)["outputs"]["y"], gru(X))

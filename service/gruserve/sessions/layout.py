@@ -91,10 +91,12 @@ class Layout:
     def batch(self, packing: Packing, feeds: dict[str, Array], carriers: Sequence[Carrier]) -> Batch:
         """Completes the stacked inputs of some steps with what their streams carry."""
         count = len(carriers)
-        feeds |= self.state.stack([bytes(self.state.size)] * count if self.window else [c.state for c in carriers])
+        states = [bytes(self.state.size)] * count if self.window else [carrier.state for carrier in carriers]
+        feeds |= self.state.stack_stored(states)
         if self.given.tensors:
             start = self.given.tag_size
-            feeds |= self.given.tagged(carriers[0].given).stack([carrier.given[start:] for carrier in carriers])
+            given = [carrier.given[start:] for carrier in carriers]
+            feeds |= self.given.tagged(carriers[0].given).stack_stored(given)
         return Batch(feeds, count, packing.most_frames)
 
     def read_state(self, values: Any) -> bytes:

@@ -56,9 +56,6 @@ class Packing:
 
     def stack(self, rows: Sequence[bytes]) -> dict[str, Array]:
         """A tensor that has no batch axis comes from the only row."""
-        # One row of another size would shift all those behind it.
-        if set(map(len, rows)) != {self.size}:
-            raise misfit()
         records: Array = np.ndarray(len(rows), self._record, b"".join(rows))
         arrays = {}
         for name, axis in self._fields:
@@ -67,6 +64,12 @@ class Packing:
                 array = array[0, ...] if axis is None else np.moveaxis(array, 0, axis)
             arrays[name] = array if self._lone is not None and axis == 0 else array.copy()
         return arrays
+
+    def stack_stored(self, rows: Sequence[bytes]) -> dict[str, Array]:
+        """One row of another size would shift all those behind it."""
+        if set(map(len, rows)) != {self.size}:
+            raise misfit()
+        return self.stack(rows)
 
     def unstack(self, arrays: Mapping[str, Any], count: int) -> list[bytes]:
         if not self.size:
