@@ -36,7 +36,7 @@ def measure(traffic, client, store, proxy):
     before = totals(client, store, proxy)
     costs = {"replica CPU, µs": traffic.run_units(SESSIONS * STEPS_EACH)}
     costs |= {name: (now - before[name]) / traffic.units_done() for name, now in totals(client, store, proxy).items()}
-    held = sum(client.memory_usage(key, samples=0) for key in client.keys())
+    held = sum(client.memory_usage(key, samples=0) for key in set(client.scan_iter(count=SESSIONS)))
     return costs | {"store memory per session, bytes": held / SESSIONS}
 
 

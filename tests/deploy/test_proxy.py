@@ -23,6 +23,10 @@ class StandIn(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     guard = Guard(Settings(host="0.0.0.0", api_keys=(), allowed_origins=()))
 
+    def handle(self):
+        with suppress(ConnectionError):
+            super().handle()
+
     def do_GET(self):
         self.rfile.read(int(self.headers.get("content-length", 0)))
         self.server.seen.append(self.path)
