@@ -37,9 +37,7 @@ def test_the_command_says_what_it_compared(tmp_path, capsys):
 
 
 def test_converting_stock_layers_imports_no_framework(tmp_path):
-    script = (
-        "import sys, gruserve; gruserve.convert_checkpoint(*sys.argv[1:]); print(*sys.modules)"
-    )
+    script = "import sys, gruserve; gruserve.convert_checkpoint(*sys.argv[1:]); print(*sys.modules)"
     command = [sys.executable, "-c", script, Case("keras341-sequence-and-state").source, tmp_path / "bundle"]
     modules = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     assert "h5py" in modules
@@ -158,3 +156,9 @@ def test_inspect_tells_the_era_the_state_and_why_cudnn_cannot_run_a_layer(capsys
 def test_inspect_names_the_layer_that_looks_ahead(tmp_path, capsys):
     main(["inspect", str(Case("keras216-cudnn-bigru-whole").convert(tmp_path).folder)])
     assert "no: layer 'bidirectional_1' reads the sequence backwards" in capsys.readouterr().out
+
+
+def test_a_layer_that_its_version_ran_across_rows_is_refused(tmp_path):
+    case = Case("tf21-time-major-bidirectional")
+    with pytest.raises(Refusal, match=".*".join(case.info["refusal_names"])):
+        case.convert(tmp_path)

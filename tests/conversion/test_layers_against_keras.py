@@ -59,6 +59,11 @@ LAYERS = {
     "near the end": (SEQUENCE, lambda L, x: gru(L, x)[:, -3:] * 2 - gru(L, x)[:, -2:-1], False),
     "third frame": (SEQUENCE, lambda L, x: gru(L, x)[:, 2] / (1 + abs(L.GRU(4)(x))), True),
     "softmax cell": (SEQUENCE, lambda L, x: gru(L, x, activation="softmax", reset_after=False), True),
+    "leaky cell": (SEQUENCE, lambda L, x: gru(L, x, activation=L.LeakyReLU(0.1)), True),
+    "float64 gelu": (SEQUENCE, lambda L, x: gru(L, x, activation="gelu", dtype="float64"), True),
+    "steep softplus": (SEQUENCE, lambda L, x: L.SimpleRNN(3, activation="softplus")(abs(x) * 200 + 100), True),
+    "heads": (SEQUENCE, lambda L, x: L.MultiHeadAttention(2, 3, 2)(gru(L, x), x, use_causal_mask=True), False),
+    "one value a frame": (SEQUENCE, lambda L, x: L.Flatten()(gru(L, x, 1)), True),
     "paced pools": (SEQUENCE, lambda L, x: L.GlobalMaxPooling1D()(gru(L, L.Conv1D(3, 4, 3)(L.Conv1D(3, 2)(x)))), True),
 }
 

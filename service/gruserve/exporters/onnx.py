@@ -104,9 +104,9 @@ def _lower(graph: Graph, *, streams: bool, for_cuda: bool = False) -> _Lowered:
     b = Lowering([*graph.inputs, *graph.outputs], streams=streams, for_cuda=for_cuda)
     for name, value in graph.inputs.items():
         for axis in value.type.time_axes:
-            length = value.shape[axis]
-            assert isinstance(length, Length)
-            b.timed_inputs.setdefault(length.sources[0], Wire(name, value.type))
+            dim = value.shape[axis]
+            assert isinstance(dim, Length)
+            b.timed_inputs.setdefault(dim.sources[0], Wire(name, value.type))
     try:
         results = dict(zip(graph.outputs, b.run(graph, list(graph.inputs)), strict=True))
     except LooksAhead as reason:

@@ -1,14 +1,14 @@
-"""Writes a lowered graph as an ONNX file, without another copy of the weights in memory."""
+"""Writes a lowered graph as an ONNX file."""
 
 from pathlib import Path
 
-import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import NodeProto, ValueInfoProto, helper
 
-from gruserve.bundle import Array, Signature, Tensor, next_name
+from gruserve.bundle import Signature, Tensor, next_name
 from gruserve.errors import Refusal
 from gruserve.graph.lowering import OPSET, Lowering, onnx_type
 from gruserve.graph.onnx_edit import FUSED, reads
+from gruserve.graph.onnx_write import write_with_constants
 
 IR_VERSION = 8
 MAX_FILE_BYTES = 2**31 - 2**24
@@ -30,7 +30,7 @@ def write_onnx(file: Path, b: Lowering, results: dict[str, str], signature: Sign
     constants = {name: array for name, array in b.constants.items() if name in needed}
     if sum(array.nbytes for array in constants.values()) > MAX_FILE_BYTES:
         raise Refusal("the weights are past the 2 GiB that an ONNX file holds; make the largest tables smaller")
-    _write(file, model, constants)
+    write_with_constants(file, model, constants)
 
 
 def _live(nodes: list[NodeProto], wanted: set[str]) -> tuple[list[NodeProto], set[str]]:
@@ -51,31 +51,3 @@ def _declared(tensor: Tensor, name: str, signature: Signature) -> ValueInfoProto
     names = {"batch": "batch", "time": time if is_whole else f"{name}_time", "any": None}
     shape = [names[axis] if isinstance(axis, str) else axis for axis in tensor.shape]
     return helper.make_tensor_value_info(name, onnx_type(tensor.dtype), shape)
-
-
-def _write(file: Path, model: ModelProto, constants: dict[str, Array]) -> None:
-    """Protobuf would hold three more copies of each array, so their bytes are framed here and go straight to disk."""
-    heads = []
-    for name, array in constants.items():
-        head = TensorProto(name=name, dims=array.shape, data_type=onnx_type(array.dtype)).SerializeToString()
-        head += _frame(TensorProto.RAW_DATA_FIELD_NUMBER, array.nbytes)
-        heads.append(_frame(GraphProto.INITIALIZER_FIELD_NUMBER, len(head) + array.nbytes) + head)
-    graph = model.graph.SerializeToString()
-    model.ClearField("graph")
-    size = len(graph) + sum(map(len, heads)) + sum(array.nbytes for array in constants.values())
-    with file.open("wb") as stream:
-        stream.write(model.SerializeToString() + _frame(ModelProto.GRAPH_FIELD_NUMBER, size) + graph)
-        for head, array in zip(heads, constants.values(), strict=True):
-            stream.write(head)
-            stream.write(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view(np.uint8).data)
-
-
-def _frame(field_number: int, length: int) -> bytes:
-    """What stands before a length-delimited protobuf field: its tag and its length, as varints."""
-    encoded = bytearray()
-    for number in (field_number << 3 | 2, length):
-        while number >= 0x80:
-            encoded.append(number & 0x7F | 0x80)
-            number >>= 7
-        encoded.append(number)
-    return bytes(encoded)

@@ -87,6 +87,7 @@ class Reading(Protocol):
     """What a reader may ask of the importer."""
 
     era: Era
+    had_fixed_batch: bool
 
     def warn(self, message: str) -> None: ...
 

@@ -23,6 +23,7 @@ _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 # hard_sigmoid is 0.2x + 0.5 before Keras 3, and x/6 + 0.5 since.
 OLD_HARD_SIGMOID = "hard_sigmoid_fifth"
 OLD_SLOPE_RATIO = 1.2
+LEAKY = "leaky_relu:"
 _ERF_POINTS, _ERF_REACH = 40, 6.0
 
 
@@ -114,13 +115,25 @@ FUNCTIONS = {
 _ALIASES = {"swish": "silu", "hard_swish": "hard_silu", "exp": "exponential", "softmax_v2": "softmax"}
 
 
+def function_of(name: str) -> Function:
+    """A name in FUNCTIONS, or a leaky ReLU with its slope, as in `leaky_relu:0.1`."""
+    if not name.startswith(LEAKY):
+        return FUNCTIONS[name]
+    slope = float(name.removeprefix(LEAKY))
+    return Function(
+        lambda x: np.where(x > 0, x, slope * x),
+        lambda f, x: f("Add", f("Relu", x), f("Mul", f("Min", x, 0), slope)),
+        ("LeakyRelu", slope),
+    )
+
+
 def _log_softmax(x: Array, axis: int) -> Any:
     shifted = x - x.max(axis, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
 
 def lower_function(b: Lowering, name: str, x: str, dtype: str) -> str:
-    return FUNCTIONS[name].lower(_Formula(b, dtype), x)
+    return function_of(name).lower(_Formula(b, dtype), x)
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,6 +191,18 @@ def function_named(setting: Any, era: Era) -> str:
     if name not in (*FUNCTIONS, "log_softmax") or name == OLD_HARD_SIGMOID:
         raise Unsupported(f"its activation {name or setting!r} is not a stock one")
     return OLD_HARD_SIGMOID if name == "hard_sigmoid" and era.major < 3 else str(name)
+
+
+def cell_function_named(setting: Any, era: Era) -> str:
+    """For `function_of`. A cell's activation may be a layer, as in `GRU(activation=LeakyReLU(0.1))`."""
+    match setting:
+        case {"class_name": "LeakyReLU", "config": {"alpha": slope} | {"negative_slope": slope}}:
+            return f"{LEAKY}{float(np.float32(slope))}"
+        case {"class_name": "ReLU", "config": {"max_value": None, "negative_slope": 0, "threshold": 0}}:
+            return "relu"
+    if (name := function_named(setting, era)) not in FUNCTIONS:
+        raise Unsupported(f"its activation {name!r} has no op for a recurrent cell")
+    return name
 
 
 def _activated(x: Value, name: str) -> Value:

@@ -7,6 +7,7 @@ from gruserve.bundle import Array
 from gruserve.errors import Unsupported
 from gruserve.graph.calls import Call, Signal, reads
 from gruserve.graph.core import Value
+from gruserve.graph.saved import Era, Ref, SavedCall
 from gruserve.graph.shapes import fixed
 from gruserve.ops.activation import MASKED_SCORE, Activation, Softmax
 from gruserve.ops.dense import Dense, MatMul
@@ -79,14 +80,36 @@ def _projections(call: Call, heads: int, key_size: int, value_size: int) -> list
     return list(map(Dense, kernels, [bias.ravel() for bias in weights[1::2]] if biased else [None] * 4))
 
 
+def _masks(call: Call, signals: list[Signal], scores: Value) -> tuple[Value | None, list[Value]]:
+    """The query's mask, and all that limit the scores [batch, heads, queries, keys]. Inputs' count from Keras 2.10."""
+    masks = []
+    for name, signal in zip(("query", "value", "key"), signals, strict=True):
+        given = call.config.get(f"{name}_mask", default=None)
+        masks.append(given.value if given else signal.mask if call.era.version >= (2, 10) else None)
+    allowed = [expand_dims(expand_dims(mask, 1 if i else 2), 1) for i, mask in enumerate(masks) if mask]
+    if given := call.config.get("attention_mask", default=None):
+        allowed.append(given.value if given.value.rank == 4 else expand_dims(given.value, -3))
+    if call.config.flag("use_causal_mask"):
+        allowed.append(_causal_mask(scores))
+    return masks[0], allowed
+
+
+def refs_that_lose_masks(call: SavedCall, era: Era) -> list[Ref]:
+    """From Keras 3.8, MultiHeadAttention takes the masks off its inputs, so later layers find none on them."""
+    if call.layer.class_name != "MultiHeadAttention" or call.layer.custom or era.version < (3, 8):
+        return []
+    given = (*call.args, *(call.kwargs.get(name) for name in ("query", "value", "key")))
+    return [item for item in given if isinstance(item, Ref)]
+
+
 @reads("MultiHeadAttention")
-def read_multi_head_attention(call: Call) -> list[Value]:
+def read_multi_head_attention(call: Call) -> list[Signal]:
     config = call.config
-    config.ignore("dropout", "query_shape", "key_shape", "value_shape", "flash_attention", "query", "value", "key")
+    config.ignore("query_shape", "key_shape", "value_shape", "flash_attention", "query", "value", "key")
     given = [*call.args, *(config.get(name, default=None) for name in ("query", "value", "key")[len(call.args) :])]
     signals = [given[0], given[1], given[2] or given[1]]
-    if len(given) > 3 or any(signal.mask for signal in signals):
-        raise Unsupported("it is given a mask")
+    if len(given) > 3:
+        raise Unsupported("it is given a mask by position")
     query, value, key = (cast(signal.value, call.dtype) for signal in signals)
     config.sizes("output_shape", count=1, default=1)
     if {query.rank, value.rank} != {3} or config.get("attention_axes", default=1) not in (1, [1]):
@@ -99,8 +122,12 @@ def read_multi_head_attention(call: Call) -> list[Value]:
         for project, x, size in zip(inward, (query, key, value), (key_size, key_size, value_size), strict=True)
     )
     scores = MatMul()(apply("divide", query, math.sqrt(key_size)), move_axis(key, -1, -2))
-    weights = Softmax(3)(
-        where(_causal_mask(scores), scores, MASKED_SCORE) if config.flag("use_causal_mask") else scores
-    )
+    query_mask, allowed = _masks(call, signals, scores)
+    mask = fold("logical_and", allowed) if allowed else None
+    weights = Softmax(3)(where(mask, scores, MASKED_SCORE) if mask else scores)
+    returns_scores = config.flag("return_attention_scores")
+    # With either setting, Keras goes through its Softmax layer, which from 3.10 zeroes a row that is all masked.
+    if (config.number("dropout", default=0.0) > 0 or returns_scores) and mask and call.era.version >= (3, 10):
+        weights = where(mask, weights, 0)
     y = outward(Reshape(2, (heads * value_size,))(move_axis(MatMul()(weights, value), 1, 2)))
-    return [y, weights] if config.flag("return_attention_scores") else [y]
+    return [Signal(y, query_mask), Signal(weights)][: 1 + returns_scores]

@@ -12,8 +12,8 @@ from gruserve.graph.functions import argument, first_tensor
 from gruserve.graph.keras_form import call_with_weights
 from gruserve.graph.lowering import LooksAhead, Lowering, Wire
 from gruserve.graph.shapes import TensorType, broadcast, expect, same, within_row
-from gruserve.ops.activation import activate
-from gruserve.ops.elementwise import alike, floats
+from gruserve.ops.activation import Activation, activate
+from gruserve.ops.elementwise import alike, apply, floats
 from gruserve.ops.layout import move_axis
 
 
@@ -70,6 +70,14 @@ def read_dense(call: Call) -> Signal:
     biased = call.config.flag("use_bias", "bias", default=True)
     dense = Dense(*call.weights([None, units], [units] if biased else None))
     return call.keeping_mask(activate(call, dense(floats(call))))
+
+
+@reads("Highway")
+def read_highway(call: Call) -> Value:
+    x, bias = floats(call), [None] if call.config.flag("bias", default=True) else None
+    weights = call.weights([None, None], [None, None], bias, bias)
+    gate = Activation("sigmoid")(Dense(*weights[1::2])(x))
+    return apply("add", x, apply("multiply", gate, apply("subtract", activate(call, Dense(*weights[::2])(x)), x)))
 
 
 @reads_function("matmul")

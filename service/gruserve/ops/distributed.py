@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from gruserve.bundle import Array
-from gruserve.errors import Unsupported
+from gruserve.errors import Refusal, Unsupported
 from gruserve.graph.calls import Call, Signal, reads
 from gruserve.graph.core import Graph, Op, Value
 from gruserve.graph.frames import streamed
 from gruserve.graph.keras_form import keras_model
 from gruserve.graph.lowering import LooksAhead, Lowering, Wire
+from gruserve.graph.saved import SavedLayer
 from gruserve.graph.shapes import BATCH, Dim, TensorType, same
 from gruserve.ops.reduction import reduce
 
@@ -67,13 +68,25 @@ def _frame_of(value: Value) -> Value:
     return Value(value.type.reshaped([BATCH, *value.shape[2:]]))
 
 
+def _is_stateful(layer: SavedLayer) -> bool:
+    parts = layer.network.layers if layer.network else layer.inner
+    return layer.config.get("stateful") is True or any(map(_is_stateful, parts))
+
+
 @reads("TimeDistributed")
 def read_time_distributed(call: Call) -> list[Signal]:
     call.config.ignore("layer")
     (inner,), mask, era = call.layer.inner, call.mask, call.era
     # Keras 2.2.1 began to hand masks to the wrapped layer, and Keras 2 to take them back from it.
-    hands_mask_in = mask is not None and mask.rank > 2 and era.version >= (2, 2, 1)
-    takes_mask_back = (2, 2, 1) <= era.version < (3,)
+    # With a fixed batch size, standalone Keras 2 does neither.
+    shares_masks = era.version >= (2, 2, 1) and (era.tf_keras or era.major >= 3 or not call.reading.had_fixed_batch)
+    hands_mask_in = shares_masks and mask is not None and mask.rank > 2
+    takes_mask_back = shares_masks and era.major < 3
+    if _is_stateful(inner):
+        raise Refusal(
+            f"layer {call.layer.name!r} (TimeDistributed) wraps a stateful layer, whose state Keras carries from each "
+            "frame into the next; give an --architecture with stateful=False if the frames are independent"
+        )
     if era.version >= (3, 16) and mask is not None:
         call.reading.warn("drops its input's mask, as Keras 3.16 did when the model was trained")
     kept = None if era.version >= (3, 16) else call.onward_mask

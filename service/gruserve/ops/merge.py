@@ -111,6 +111,16 @@ def _dot(call: Call, axes: object, least_norm: float | None) -> Value:
     return y if ranks == [3, 3] else Squeeze(1 if ranks[0] == 2 else 2)(y)
 
 
+def _keras_1_cosine(call: Call) -> Value:
+    one, other = (signal.value for signal in call.inputs)
+    if (one.rank, other.rank) != (2, 2):
+        raise Unsupported("it takes the cosine of more than two vectors")
+    product, *squares = (
+        reduce("sum", apply("multiply", *pair), 1, keepdims=True) for pair in ((one, other), (one, one), (other, other))
+    )
+    return expand_dims(apply("divide", product, apply("maximum", apply("sqrt", fold("multiply", squares)), 1e-7)), 1)
+
+
 @reads(*_FUNCTIONS)
 def read_elementwise_merge(call: Call) -> Signal:
     return _elementwise(call, call.layer.class_name)
@@ -130,8 +140,10 @@ def read_dot(call: Call) -> Value:
 @reads("Merge")
 def read_keras_1_merge(call: Call) -> Signal | Value:
     call.config.ignore("mode_type", "output_shape", "output_shape_type", "output_mask_type", "arguments")
-    mode = call.config.choice("mode", of=(*_KERAS_1_MODES, "concat", "dot"))
+    mode = call.config.choice("mode", of=(*_KERAS_1_MODES, "concat", "dot", "cos"))
     concat_axis, dot_axes = call.config.get("concat_axis", default=-1), call.config.get("dot_axes", default=-1)
     if mode == "dot":
         return _dot(call, dot_axes, None)
+    if mode == "cos":
+        return _keras_1_cosine(call)
     return _concatenated(call, concat_axis) if mode == "concat" else _elementwise(call, _KERAS_1_MODES[mode])

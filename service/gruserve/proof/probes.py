@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 import numpy as np
 
@@ -56,15 +57,15 @@ def check_size(graph: Graph, rows: int, frames: int) -> None:
 
 def candidates(signature: Signature, rows: int, frames: int, paddings: Sequence[float]) -> Iterator[list[Array]]:
     """Ever milder inputs, since a model may take a logarithm of a column, or look it up in a table."""
-    for style in ("normal", "positive", "binary"):
-        rng = np.random.default_rng(0)
-        yield [_draw(rng, tensor, style, rows, frames, paddings) for tensor in signature.inputs]
+    # Another free axis may have to be as long as some input's time axis.
+    for other, style in product((OTHER_LENGTH, frames), ("normal", "positive", "binary")):
+        rng, sizes = np.random.default_rng(0), {"batch": rows, "time": frames, "any": other}
+        yield [_draw(rng, tensor, style, sizes, paddings) for tensor in signature.inputs]
 
 
 def _draw(
-    rng: np.random.Generator, tensor: Tensor, style: str, rows: int, frames: int, paddings: Sequence[float]
+    rng: np.random.Generator, tensor: Tensor, style: str, sizes: dict[str, int], paddings: Sequence[float]
 ) -> Array:
-    sizes = {"batch": rows, "time": frames, "any": OTHER_LENGTH}
     shape = [sizes[axis] if isinstance(axis, str) else axis for axis in tensor.shape]
     if not 0 < np.prod(shape, dtype=float) <= MAX_VALUES:
         raise Refusal(f"input {tensor.name!r} of shape {shape} is empty, or past the limit of {MAX_VALUES} values")

@@ -1,6 +1,7 @@
 """From a saved Keras model to the canonical graph, by handing each call to the reader of its layer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from gruserve.errors import Refusal, Unsupported
@@ -17,6 +18,7 @@ from gruserve.importers.keras.values import substitute
 from gruserve.importers.request import Request
 from gruserve.importers.tensorflow.hook import trace
 from gruserve.ops import register_readers
+from gruserve.ops.attention import refs_that_lose_masks
 from gruserve.ops.elementwise import cast, computed_dtype
 from gruserve.surroundings.spec import TextVectorizer
 from gruserve.surroundings.text import text_vectorizer
@@ -57,6 +59,14 @@ def _read_model(saved: SavedKeras, request: Request, keeps_last_frames: bool) ->
     return read()
 
 
+@contextmanager
+def _malformed_as_unsupported() -> Iterator[None]:
+    try:
+        yield
+    except _MALFORMED as error:
+        raise Unsupported(f"its config or its arguments are malformed ({error})") from error
+
+
 def _mapped(arguments: Any, change: Callable[[Value], Value]) -> Any:
     return substitute(
         arguments, lambda signal: Signal(change(signal.value), signal.mask and change(signal.mask)), Signal
@@ -88,6 +98,7 @@ class _Reading:
 
     def __init__(self, saved: SavedKeras, request: Request, axes: InputAxes, keeps_last_frames: bool) -> None:
         self.era = saved.era
+        self.had_fixed_batch = any(given.shape and given.shape[0] for given in saved.network.inputs)
         self._known = axes.lessons
         self.last_frames: set[Value] = set()
         self._keeps_last_frames = keeps_last_frames
@@ -141,6 +152,8 @@ class _Reading:
 
         for number, call in enumerate(network.calls):
             results[number] = self._named(call.layer, resolved(call.args), resolved(call.kwargs))
+            for ref in refs_that_lose_masks(call, self.era):
+                results[ref.call][ref.index] = Signal(resolved(ref).value)
         return [resolved(ref) for ref in network.outputs.values()]
 
     def _named(self, layer: SavedLayer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Signal]:
@@ -197,15 +210,15 @@ class _Reading:
             raise Refusal(f"the model calls more than the limit of {MAX_CALLS} layers")
         if layer.network:
             return self._nested(layer.network, args, kwargs)
+        with _malformed_as_unsupported():
+            call = self._call(layer, args, kwargs)
         try:
-            try:
-                return self._read(layer, args, kwargs)
-            except _MALFORMED as error:
-                raise Unsupported(f"its config or its arguments are malformed ({error})") from error
+            with _malformed_as_unsupported():
+                return self._read(call)
         except WrongWeights as error:
             raise Unsupported(f"{error}; check that the architecture and the weights belong together") from error
         except Unsupported as error:
-            return trace(self._call(layer, args, kwargs), kwargs, self._request, str(error))
+            return trace(call, kwargs, self._request, str(error))
 
     def _nested(self, network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Signal]:
         signals, given = list(signals_in(args[:1])), kwargs.get("mask")
@@ -216,10 +229,10 @@ class _Reading:
                 signals[index] = Signal(signals[index].value, mask.value)
         return self._network(network, signals)
 
-    def _read(self, layer: SavedLayer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Signal]:
-        if layer.class_name == "TensorFlowOpLayer":
-            layer, args, kwargs = as_function_call(layer, args)
-        call, function = self._call(layer, args, kwargs), function_name(layer)
+    def _read(self, call: Call) -> list[Signal]:
+        if call.layer.class_name == "TensorFlowOpLayer":
+            call = self._call(*as_function_call(call.layer, call.args))
+        layer, function = call.layer, function_name(call.layer)
         if layer.class_name == "TextVectorization" and not layer.custom:
             return [self._token_ids(call)]
         reader = FUNCTION_READERS.get(function) if function else LAYER_READERS.get(layer.class_name)

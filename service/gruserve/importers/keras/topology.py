@@ -29,7 +29,16 @@ def read_network(entry: Entry) -> Network:
     network = _network(entry, MAX_NESTING)
     if len(every_layer(network.layers)) > MAX_LAYERS:
         raise Damaged(f"has more layers than the limit of {MAX_LAYERS:,}")
+    _fill_in_dim_ordering(every_layer(network.layers))
     return network
+
+
+def _fill_in_dim_ordering(layers: list[SavedLayer]) -> None:
+    """Keras 1 saves none for padding and cropping. They took the machine's default, as the other layers show it."""
+    if {layer.config.get("dim_ordering") for layer in layers} - {None} == {"th"}:
+        for layer in layers:
+            if layer.class_name in ("ZeroPadding2D", "Cropping2D"):
+                layer.config.setdefault("dim_ordering", "th")
 
 
 def read_layer(entry: Entry, depth: int = MAX_NESTING) -> SavedLayer:

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from gruserve.errors import Unsupported
-from gruserve.graph.calls import Call, Signal
+from gruserve.graph.calls import Call, Config, Signal
 from gruserve.graph.core import Value
 from gruserve.graph.saved import SavedLayer
 from gruserve.graph.shapes import BATCH, TensorType, fixed
@@ -21,7 +21,12 @@ from gruserve.importers.tensorflow.workshop import Workshop, is_recurrent
 from gruserve.importers.user_code import blamed_on
 from gruserve.ops.elementwise import apply, cast
 from gruserve.ops.layout import concat, move_axis
-from gruserve.ops.recurrent.layers import _operands, _output_mask, _outputs_state_when_masked
+from gruserve.ops.recurrent.layers import (
+    output_mask,
+    outputs_state_when_masked,
+    recurrent_operands,
+    zeroes_masked_frames,
+)
 from gruserve.ops.slicing import reverse
 from gruserve.ops.traced import TracedRecurrence
 
@@ -34,7 +39,7 @@ def has_plain_cells(layer: SavedLayer) -> bool:
 
 
 def trace_recurrent(workshop: Workshop, call: Call) -> list[Signal]:
-    x, mask, initial = _operands(call)
+    x, mask, initial = recurrent_operands(call)
     layers = call.layer.inner if call.layer.class_name == "Bidirectional" else [call.layer]
     settings, share = layers[0].config, len(initial) // len(layers)
     time_axis, returns_sequence = (0 if settings.get("time_major") else 1), settings.get("return_sequences")
@@ -54,15 +59,20 @@ def trace_recurrent(workshop: Workshop, call: Call) -> list[Signal]:
             move_axis(reverse(sequence, 1) if number else sequence, 1, time_axis) if returns_sequence else last
         )
         states += ends if settings.get("return_state") else []
-    output_mask = _output_mask(call) if returns_sequence else None
-    return [Signal(output, output_mask) for output in _merged(call.layer, outputs)] + list(map(Signal, states))
+    onward = output_mask(call) if returns_sequence else None
+    return [Signal(output, onward) for output in _merged(call.layer, outputs)] + list(map(Signal, states))
 
 
 def _when_masked(call: Call, layer: SavedLayer) -> str:
-    if _outputs_state_when_masked(call.era, bool(layer.config.get("unroll"))):
+    if outputs_state_when_masked(call.era, bool(layer.config.get("unroll"))):
         return "state"
-    is_forced = layer is not call.layer and (call.era.major >= 3 or call.era.tf_keras)
-    return "zeros" if layer.config.get("return_sequences" if is_forced else "zero_output_for_mask") else "previous"
+    if not zeroes_masked_frames(call.era, layer, Config(layer.config), wrapped=layer is not call.layer):
+        return "previous"
+    if all(layer.config.get(key) for key in ("unroll", "go_backwards", "return_sequences")):
+        raise Unsupported(
+            "unrolled and backwards, Keras zeroes the wrong frames of it, which a traced cell can't follow"
+        )
+    return "zeros"
 
 
 def _merged(layer: SavedLayer, outputs: list[Value]) -> list[Value]:

@@ -138,8 +138,8 @@ class Workshop:
     def _check_same_meaning(self, layer: SavedLayer) -> None:
         if "hard_sigmoid" in leaves(layer.config) and is_keras_3(self.keras) != (self.era.major == 3):
             problem = "uses hard_sigmoid, which differs between its Keras and the one that your code is written for"
-        elif "Conv" in layer.class_name and self.era.backend == "theano":
-            problem = "was trained on Theano, whose convolutions differ from TensorFlow's"
+        elif ("Conv" in layer.class_name or "Pooling" in layer.class_name) and self.era.backend == "theano":
+            problem = "was trained on Theano, whose windows differ from TensorFlow's"
         else:
             return
         raise Refusal(f"layer {layer.name!r} ({layer.class_name}) {problem}, so it can't be traced; save it again")

@@ -9,7 +9,7 @@ import numpy as np
 from gruserve.bundle import Array
 from gruserve.errors import Unsupported
 from gruserve.graph.lowering import Lowering
-from gruserve.ops.activation import FUNCTIONS, OLD_HARD_SIGMOID, OLD_SLOPE_RATIO, lower_function
+from gruserve.ops.activation import LEAKY, OLD_HARD_SIGMOID, OLD_SLOPE_RATIO, function_of, lower_function
 
 Kind: TypeAlias = Literal["GRU", "LSTM", "SimpleRNN"]
 GATES: dict[Kind, int] = {"GRU": 3, "LSTM": 4, "SimpleRNN": 1}
@@ -51,7 +51,7 @@ class Cell:
 
     @property
     def fuses(self) -> bool:
-        return self.dtype == "float32" and all(FUNCTIONS[name].fused for name in self._activations)
+        return self.dtype == "float32" and all(function_of(name).fused for name in self._activations)
 
     @property
     def why_not_cudnn(self) -> str | None:
@@ -67,7 +67,7 @@ class Cell:
 
     def step(self, x: Array, states: Sequence[Array]) -> list[Array]:
         """x [batch, features], states [batch, units]. The first state is also the output."""
-        act, gate = FUNCTIONS[self.activation].evaluate, FUNCTIONS[self.gate_activation].evaluate
+        act, gate = function_of(self.activation).evaluate, function_of(self.gate_activation).evaluate
         h, projected = states[0], x @ self.kernel + self.bias
         if self.kind == "SimpleRNN":
             return [act(projected + h @ self.recurrent_kernel)]
@@ -130,13 +130,18 @@ class Cell:
         if self.kind == "GRU":
             attributes["linear_before_reset"] = int(self.recurrent_bias is not None)
         if (self.activation, self.gate_activation) != ("tanh", "sigmoid"):
-            fused = [FUNCTIONS[name].fused or () for name in self._activations]
+            fused = [function_of(name).fused or () for name in self._activations]
             for index, key in enumerate(("activations", "activation_alpha", "activation_beta")):
                 if values := [entry[index] for entry in fused if len(entry) > index]:
                     attributes[key] = values
         return attributes
 
-    def keras_form(self) -> tuple[dict[str, Any], list[Array]]:
+    def _keras_activation(self, keras: Any, name: str) -> Any:
+        if name.startswith(LEAKY):
+            return keras.layers.LeakyReLU(float(name.removeprefix(LEAKY)), dtype=self.dtype)
+        return "hard_sigmoid" if name == OLD_HARD_SIGMOID else name
+
+    def keras_form(self, keras: Any) -> tuple[dict[str, Any], list[Array]]:
         """The settings and weights of a Keras 3 layer. Steeper weights stand in for the old hard_sigmoid's slope."""
         if self.kind == "LSTM" and self.activation == OLD_HARD_SIGMOID:
             raise Unsupported("it applies the old hard_sigmoid to its cell state")
@@ -145,9 +150,9 @@ class Cell:
         scale = np.repeat(np.where(old.get(self.kind, [old_candidate]), OLD_SLOPE_RATIO, 1.0), self.units)
         bias = self.bias if self.recurrent_bias is None else np.stack([self.bias, self.recurrent_bias])
         settings: dict[str, Any] = {"units": self.units, "dtype": self.dtype, "recurrent_initializer": "zeros"}
-        settings["activation"] = "hard_sigmoid" if old_candidate else self.activation
+        settings["activation"] = self._keras_activation(keras, self.activation)
         if self.kind != "SimpleRNN":
-            settings["recurrent_activation"] = "hard_sigmoid" if old_gates else self.gate_activation
+            settings["recurrent_activation"] = self._keras_activation(keras, self.gate_activation)
         if self.kind == "GRU":
             settings["reset_after"] = self.recurrent_bias is not None
         return settings, [(weight * scale).astype(self.dtype) for weight in (self.kernel, self.recurrent_kernel, bias)]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gruserve.errors import Unsupported
+from gruserve.errors import Refusal, Unsupported
 from gruserve.graph.calls import Call, Config, Signal, reads, signals_in
 from gruserve.graph.core import Value
 from gruserve.graph.saved import Era, SavedLayer
@@ -27,7 +27,7 @@ class _Pass:
     time_axis: int
 
 
-def _operands(call: Call) -> tuple[Value, Value | None, list[Value]]:
+def recurrent_operands(call: Call) -> tuple[Value, Value | None, list[Value]]:
     x, *initial = call.inputs
     initial = initial or list(signals_in([call.args[1:2], call.config.get("initial_state", default=None)]))
     call.config.ignore("initial_state")
@@ -38,7 +38,7 @@ def _operands(call: Call) -> tuple[Value, Value | None, list[Value]]:
     return x.value, mask and cast(mask, "bool"), [signal.value for signal in initial]
 
 
-def _output_mask(call: Call) -> Value | None:
+def output_mask(call: Call) -> Value | None:
     if call.era.version >= (3, 16):
         if call.inputs[0].mask:
             call.reading.warn("does not hand its mask on to later layers, as Keras 3.16 did not in training")
@@ -46,13 +46,13 @@ def _output_mask(call: Call) -> Value | None:
     return call.onward_mask
 
 
-def _outputs_state_when_masked(era: Era, unrolled: bool) -> bool:
+def outputs_state_when_masked(era: Era, unrolled: bool) -> bool:
     """Until 2.2.4, the TensorFlow loop put out the first state on a masked frame, in place of the previous output."""
     changed = (2, 2, 4) if era.tf_keras else (2, 2, 5)
     return era.version < changed and era.backend == "tensorflow" and not unrolled
 
 
-def _zeroes_masked_frames(era: Era, layer: SavedLayer, config: Config, cell: Cell, wrapped: bool) -> bool:
+def zeroes_masked_frames(era: Era, layer: SavedLayer, config: Config, wrapped: bool, suits_cudnn: bool = False) -> bool:
     """TensorFlow 1.13 to 2.1 all stamp 2.2.4, and differ.
 
     In 1.13, Bidirectional zeroes a last output too, and saves that setting. In 2.0 and 2.1, whose initializers have no
@@ -64,7 +64,7 @@ def _zeroes_masked_frames(era: Era, layer: SavedLayer, config: Config, cell: Cel
     initializer = layer.config.get("kernel_initializer")
     if isinstance(initializer, dict) and "dtype" not in initializer["config"]:
         is_plain = config.flag("use_bias") and not config.flag("unroll") and not layer.config.get("recurrent_dropout")
-        if layer.class_name in ("GRU", "LSTM") and is_plain and cell.why_not_cudnn is None:
+        if layer.class_name in ("GRU", "LSTM") and is_plain and suits_cudnn:
             return False
         return returns_sequence if wrapped else asked
     return asked or (wrapped and returns_sequence)
@@ -89,8 +89,8 @@ def _run(
 ) -> _Pass:
     cells = _cells(call, layer, config)
     returns_sequence, time_major = config.flag("return_sequences"), config.flag("time_major")
-    leads_with_state = _outputs_state_when_masked(call.era, config.flag("unroll"))
-    zeroes = _zeroes_masked_frames(call.era, layer, config, cells[0], wrapped)
+    leads_with_state = outputs_state_when_masked(call.era, config.flag("unroll"))
+    zeroes = zeroes_masked_frames(call.era, layer, config, wrapped, suits_cudnn=cells[0].why_not_cudnn is None)
     # Before Keras 2.2.3, stacked cells list their states from the last cell to the first.
     order = list(range(len(cells)))[:: -1 if call.era.version < (2, 2, 3) else 1]
     owners = [number for number in order for _ in cells[number].state_roles]
@@ -128,14 +128,14 @@ def _run(
 
 
 def _results(call: Call, outputs: list[Value], *passes: _Pass) -> list[Signal]:
-    mask = _output_mask(call) if passes[0].returns_sequence else None
+    mask = output_mask(call) if passes[0].returns_sequence else None
     states = [state for each in passes for state in each.states] if passes[0].returns_state else []
     return [Signal(output, mask) for output in outputs] + list(map(Signal, states))
 
 
 @reads("GRU", "LSTM", "SimpleRNN", "CuDNNGRU", "CuDNNLSTM", "RNN")
 def read_recurrent(call: Call) -> list[Signal]:
-    only = _run(call, call.layer, call.config, *_operands(call), wrapped=False)
+    only = _run(call, call.layer, call.config, *recurrent_operands(call), wrapped=False)
     return _results(call, [only.output], only)
 
 
@@ -143,7 +143,7 @@ def read_recurrent(call: Call) -> list[Signal]:
 def read_bidirectional(call: Call) -> list[Signal]:
     call.config.ignore("layer", "backward_layer")
     mode = call.config.choice("merge_mode", of=(None if "merge_mode" in call.config else "concat", "concat", *_MERGES))
-    x, mask, initial = _operands(call)
+    x, mask, initial = recurrent_operands(call)
     half = len(initial) // 2
     passes = []
     for layer, starts in zip(call.layer.inner, (initial[:half], initial[half:]), strict=True):
@@ -151,6 +151,11 @@ def read_bidirectional(call: Call) -> list[Signal]:
         passes.append(_run(call, layer, config, x, mask, starts, wrapped=True))
         config.check_all_read()
     forward, backward = passes
+    if backward.returns_sequence and backward.time_axis == 0 and call.era.version <= (2, 2, 4):
+        raise Refusal(
+            f"layer {call.layer.name!r} (Bidirectional) is time_major, for which TensorFlow 2.1 and earlier reversed "
+            "the batch in place of time, so each answer depends on another row; train it again on a later version"
+        )
     outputs = [
         forward.output,
         reverse(backward.output, backward.time_axis) if backward.returns_sequence else backward.output,

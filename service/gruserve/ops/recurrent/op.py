@@ -145,7 +145,7 @@ class Recurrent(Op):
 
     def to_keras(self, keras: Any, *operands: Any) -> list[Any]:
         x, mask, initial = self._split(operands)
-        settings, weights = self.cell.keras_form()
+        settings, weights = self.cell.keras_form(keras)
         if self.cell.kind != "SimpleRNN" and self.masked:
             settings["use_cudnn"] = False  # On a GPU, cuDNN would take right padding only, and zero its outputs.
         layer = getattr(keras.layers, self.cell.kind)(return_sequences=True, return_state=True, **settings)

@@ -5,7 +5,7 @@ import numpy as np
 from gruserve.bundle import Array
 from gruserve.graph.calls import Call, Config, WrongWeights, as_weight
 from gruserve.graph.saved import SavedLayer
-from gruserve.ops.activation import function_named
+from gruserve.ops.activation import cell_function_named
 from gruserve.ops.recurrent.cell import GATES, Cell, Kind
 
 # Keras 1 kept three arrays for each gate, and an LSTM's gates in the order i, c, f, o.
@@ -25,7 +25,7 @@ def read_cell(call: Call, layer: SavedLayer, config: Config, kind: Kind) -> Cell
     kernel, recurrent_kernel, bias = _arrays(layer, kind, units, call.dtype)
 
     def activation(*keys: str, default: str) -> str:
-        return function_named(config.get(*keys, default=default), call.era)
+        return cell_function_named(config.get(*keys, default=default), call.era)
 
     if config.flag("use_bias", default=True) != (bias is not None):
         call.reading.warn("has a config and weights that disagree on whether it has a bias; the weights were followed")
