@@ -134,7 +134,7 @@ def test_a_weight_must_be_numbers_inside_the_file(replace, words, tmp_path):
     [
         ({"../escape.txt": b"x"}, "outside the archive"),
         ({"assets/padding": bytes(80 * 2**20)}, "past the limit"),
-        ({"config.json": b"[" * 5000}, "nested deeper"),
+        ({"config.json": b"[" * 5000 + b"]" * 5000}, "nested deeper"),
         ({"config.json": b'{"class_name": "Seq'}, "broken JSON"),
         ({"model.weights.h5": None}, "without its model.weights.h5"),
         ({"model.weights.h5": None, "model.weights.npz": b"x"}, "pickles"),
