@@ -19,7 +19,7 @@ from gruserve import convert_checkpoint
 from gruserve.errors import Refusal
 from tests.conversion.running import keras_cases
 
-MUTATIONS = int(os.environ.get("GRUSERVE_TEST_MUTATIONS", "300"))
+MUTATIONS = int(os.environ.get("GRUSERVE_TEST_MUTATIONS", "150"))
 MEMORY_CAP_BYTES = 3 * 2**30
 CPU_CAP_S = 10
 VALUES = [

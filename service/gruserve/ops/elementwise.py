@@ -9,7 +9,7 @@ import numpy as np
 
 from gruserve.bundle import Array
 from gruserve.errors import Unsupported
-from gruserve.graph.calls import Call, reads_function
+from gruserve.graph.calls import Call, Signal, reads_function
 from gruserve.graph.core import Op, Value
 from gruserve.graph.functions import argument, first_argument, first_tensor, function_name
 from gruserve.graph.lowering import Lowering, Wire
@@ -184,9 +184,11 @@ def read_arithmetic(call: Call) -> Value:
 
 
 @reads_function("cast", "converttotensor")
-def read_cast(call: Call) -> Value:
+def read_cast(call: Call) -> Signal:
+    """A cast that changes nothing gives back the very tensor, with its mask."""
     x = first_tensor(call)
-    return cast(x, computed_dtype(argument(call, 1, "dtype", default=None) or x.dtype))
+    dtype = argument(call, 1, "dtype", default=None) or x.dtype
+    return call.input if dtype == x.dtype and call.args else Signal(cast(x, computed_dtype(dtype)))
 
 
 @reads_function("oneslike", "zeroslike")

@@ -1,6 +1,6 @@
 """Layers that join several tensors, and their masks.
 
-Before Keras 3.4 a frame is kept if every mask keeps it. Since then it is kept if any does, and Multiply, Maximum and
+In Keras 1 and 2 a frame is kept if every mask keeps it. From 3.4 it is kept if any does, and Multiply, Maximum and
 Minimum leave masked operands out.
 """
 

@@ -243,7 +243,12 @@ class _Reading:
         call.config.ignore("mask")
         call.config.check_all_read()
         listed = result if isinstance(result, Sequence) else [result]
-        return [item if isinstance(item, Signal) else Signal(item) for item in listed]
+        signals = [item if isinstance(item, Signal) else Signal(item) for item in listed]
+        takes_list = bool(call.args) and isinstance(call.args[0], list | tuple)
+        if takes_list and (3, 0) <= self.era.version < (3, 4) and any(signal.mask for signal in signals):
+            self.warn("does not hand its inputs' masks on to later layers, as Keras before 3.4 did not in training")
+            return [Signal(signal.value) for signal in signals]
+        return signals
 
     def _call(self, layer: SavedLayer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         if function_name(layer):
