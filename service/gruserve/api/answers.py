@@ -6,10 +6,12 @@ from typing import Any
 
 from gruserve.api import binary, replies, requests
 from gruserve.api.bodies import SMALL_BODY_BYTES
+from gruserve.api.float_json import parse_floats
 from gruserve.api.schemas import PredictRequest
-from gruserve.api.service import Service
+from gruserve.api.service import Prediction, Service
 from gruserve.engine.batches import Batch
 from gruserve.engine.codec import Codec
+from gruserve.errors import BadInput
 from gruserve.sessions.step import UNNUMBERED, Step
 
 MAX_PLANS = 64
@@ -20,8 +22,9 @@ def is_binary(content_type: str) -> bool:
 
 
 async def predict_json(service: Service, chunks: Sequence[bytes]) -> list[bytes]:
-    async with service.bodies.parse(chunks) as document:
-        prediction = await service.predict(document)
+    if (prediction := await _predict_floats(service, chunks)) is None:
+        async with service.bodies.parse(chunks) as document:
+            prediction = await service.predict(document)
     return await replies.with_labels(prediction.as_reply(), service.versions.codec(prediction.model))
 
 
@@ -53,6 +56,22 @@ async def step_json(
         return await service.stepper.apply(step)
     async with service.bodies.parse(chunks) as document:
         return await service.step(owner, session_id, document, number, pipelined=pipelined)
+
+
+async def _predict_floats(service: Service, chunks: Sequence[bytes]) -> Prediction | None:
+    """None unless the body is right, and holds only floats for a model that takes only floats. Then nothing has run."""
+    if sum(map(len, chunks)) > SMALL_BODY_BYTES or (document := parse_floats(b"".join(chunks))) is None:
+        return None
+    try:
+        request = requests.read_head(document, PredictRequest)
+        model = await service.choose(request)
+        codec = service.versions.codec(model)
+        if not codec.takes_only_floats:
+            return None
+        batches = requests.read_batches(document, codec)
+    except BadInput:
+        return None
+    return await service.run(model, codec, batches, with_state=bool(request.return_state))
 
 
 def _read_binary(header: Any, body: bytes, start: int, codec: Codec) -> list[Batch]:

@@ -33,6 +33,9 @@ class Codec:
             for tensor in tensors
             for batched in (True, False)
         }
+        self.takes_only_floats = not (wrapper and wrapper.texts) and all(
+            tensor.dtype.startswith("float") for tensor in signature.inputs + signature.state
+        )
         self._batches = signature.batches
         self._axes = [(t, t.batch_axis, t.time_axis, frame_axis(t)) for t in signature.inputs]
         self._counters = {tensor.pace.counter for tensor in signature.outputs if tensor.pace}

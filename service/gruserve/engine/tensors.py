@@ -94,6 +94,8 @@ class TensorReader:
             raise self._refusal(f"must hold {self.dtype}, but holds {array.dtype}")
         with np.errstate(all="ignore"):
             cast = array.astype(self.dtype)
+        if self.dtype.kind == "f" and is_finite(cast):
+            return cast
         changed = cast != array if self.dtype.kind in "iu" else np.isfinite(cast) != np.isfinite(array)
         if changed.any():
             raise self._misfit(array, changed, f"numbers that fit {self.dtype}")
