@@ -16,6 +16,7 @@ from gruserve.api.app import create_app, load_catalog
 from gruserve.api.direct_http import DirectHttp
 from gruserve.api.direct_socket import DirectSocket
 from gruserve.api.logs import configure_logs
+from gruserve.engine.memory import keep_working_memory
 from gruserve.errors import Refusal
 from gruserve.settings import Settings
 
@@ -51,6 +52,7 @@ def _start(settings: Settings) -> FastAPI:
     gc.collect()
     gc.freeze()
     gc.set_threshold(YOUNG_OBJECTS)
+    keep_working_memory()
     return app
 
 
