@@ -36,8 +36,9 @@ class Lane:
         self._queues: dict[Hashable, deque[Job]] = {}
         self._thread = ThreadPoolExecutor(1, f"gruserve-{name}")
         self._observe_rows = observe_rows
-        self._thread_busy = False
         self._turn_due = False
+        # The model and the frames of the run that has the thread.
+        self.running: tuple[Model, int] | None = None
 
     def add(self, job: Job) -> None:
         key = _what_must_match(job)
@@ -50,7 +51,7 @@ class Lane:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def _ask_for_turn(self) -> None:
-        if self._queues and not self._turn_due and not self._thread_busy:
+        if self._queues and not self._turn_due and self.running is None:
             self._turn_due = True
             self._turn(PASSES_BEFORE_A_TURN)
 
@@ -60,7 +61,7 @@ class Lane:
             return
         self._turn_due = False
         spent_s = 0.0
-        while self._queues and not self._thread_busy and spent_s < QUICK_S:
+        while self._queues and self.running is None and spent_s < QUICK_S:
             jobs, rows, seconds = self._choose()
             self._observe_rows(rows)
             run = partial(batches.run_together, jobs[0].model, [job.batch for job in jobs])
@@ -68,7 +69,7 @@ class Lane:
                 _record(jobs, run())
                 spent_s += seconds
             else:
-                self._thread_busy = True
+                self.running = jobs[0].model, jobs[0].batch.frames
                 running = asyncio.get_running_loop().run_in_executor(self._thread, run)
                 running.add_done_callback(partial(self._thread_done, jobs))
         self._ask_for_turn()
@@ -89,7 +90,7 @@ class Lane:
         return jobs, rows, model.seconds(rows, frames)
 
     def _thread_done(self, jobs: list[Job], running: asyncio.Future[list[Result | Exception]]) -> None:
-        self._thread_busy = False
+        self.running = None
         if not running.cancelled():
             _record(jobs, running.result())
             self._ask_for_turn()
@@ -108,6 +109,10 @@ class Scheduler:
         """For a quick batch that the caller has gathered itself."""
         self._observe_rows(batch.rows)
         return batches.run(model, batch)
+
+    def runs_steps_like(self, model: Model, frames: int) -> bool:
+        """Then a few more should join the next batch: run now, they would read all the weights for themselves."""
+        return self._steps.running == (model, frames)
 
     def submit(self, model: Model, batch: Batch, *, steps: bool = False) -> asyncio.Future[Result]:
         lane = self._steps if steps else self._predictions

@@ -157,7 +157,7 @@ class Stepper:
         while pending:
             group, own = pending.pop()
             seconds = group.seconds
-            if spent_s + seconds > QUICK_S:
+            if spent_s + seconds > QUICK_S or self._scheduler.runs_steps_like(group.model, group.packing.most_frames):
                 self._spawn(self._run_aside(group, own))
                 continue
             spent_s += seconds
