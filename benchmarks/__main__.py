@@ -18,6 +18,7 @@ from benchmarks.rows import GROUPS, MAIN_SIZE, ROWS, Measure, Row
 from benchmarks.servers import Launcher
 from benchmarks.workload import SIZES, Workload
 from gruserve.engine.device import Device, choose_device
+from gruserve.engine.memory import keep_working_memory
 from gruserve.errors import Refusal
 
 CHECKOUT = Path(__file__).parents[1]
@@ -66,6 +67,8 @@ def main() -> None:
         device = choose_device(arguments.device)
     except Refusal as error:
         sys.exit(str(error))
+    # The bare engine runs in this process, and must have what it has in the server.
+    keep_working_memory()
     arguments.output.mkdir(parents=True, exist_ok=True)
     chart = arguments.output / "benchmarks.svg"
     chart.unlink(missing_ok=True)

@@ -23,7 +23,10 @@ def write(folder: Path) -> None:
         model.save(folder / f"{size}.keras")
         np.savez(folder / f"{size}.npz", *model.get_weights())
     tokens = keras.Input((None,), dtype="int32", name="tokens")
-    keras.Model(tokens, stack(keras.layers.Embedding(400_000, 128)(tokens), [128])).save(folder / "embedding.keras")
+    model = keras.Model(tokens, stack(keras.layers.Embedding(400_000, 128)(tokens), [128]))
+    model.compile("adam", "mse")
+    model.optimizer.build(model.trainable_variables)  # As after training: its slots make the file three times as large.
+    model.save(folder / "embedding.keras")
 
 
 def export(file: str, output: str) -> None:
