@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Sets up an environment in this checkout, and then serves the demo model or runs the tests.
 
-    python run.py serve [OPTION...]    a plain install in .venv; options go to `gruserve serve`
-    python run.py test [OPTION...]     every extra and tool in .venv-test; options go to pytest
+python run.py serve [OPTION...]    a plain install in .venv; options go to `gruserve serve`
+python run.py test [OPTION...]     every extra and tool in .venv-test; options go to pytest
 """
 
 import os
