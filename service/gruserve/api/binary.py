@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -61,9 +62,16 @@ def stream_reply(steps: Sequence[Step]) -> bytes:
 
 
 def applied_reply(applied: Applied) -> bytes:
-    head = STEP_HEAD.pack
-    bodies = [head(number, packing.frames) + data for number, packing, data in zip(*applied, strict=True)]
-    return _stream_reply([200] * len(bodies), bodies)
+    numbers, packings, outputs = applied
+    count, first = len(numbers), packings[0]
+    if packings.count(first) != count:
+        bodies = [STEP_HEAD.pack(number, own.frames) + data for number, own, data in zip(*applied, strict=True)]
+        return _stream_reply([200] * count, bodies)
+    # Every second piece is a head, so that no step needs a line of Python.
+    pieces = [b""] * (2 * count)
+    pieces[::2], pieces[1::2] = map(STEP_HEAD.pack, numbers, repeat(first.frames)), outputs
+    columns = struct.pack("<I", 200) * count + struct.pack("<I", STEP_HEAD.size + first.size) * count
+    return STREAM_HEAD.pack(count, 0) + columns + b"".join(pieces)
 
 
 def _stream_reply(statuses: Sequence[int], bodies: Sequence[bytes]) -> bytes:
