@@ -18,7 +18,8 @@ figure, column = pyplot.subplots(
 for axes, (title, bars) in zip(column[:, 0], panels.items(), strict=True):
     names = sorted(bars, key=bars.get, reverse=True)
     colours = ["#1f6feb" if name.startswith("gruserve") else "#afb8c1" for name in names]
-    axes.bar_label(axes.barh(names, [bars[name] for name in names], color=colours), fmt="%.1f", padding=3)
+    drawn = axes.barh(names, [bars[name] for name in names], color=colours)
+    axes.bar_label(drawn, fmt=lambda value: f"{value:,.0f}" if value >= 100 else f"{value:.1f}", padding=3)
     axes.set_title(title, loc="left", fontweight="bold", fontsize=10)
     axes.set_xticks([])
     axes.margins(x=0.1)
