@@ -4,8 +4,8 @@ import ctypes
 import sys
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-# Half of what glibc may raise them to by itself.
-MAX_HEAP_BLOCK_BYTES = 2**24
+# The most that glibc allows.
+MAX_HEAP_BLOCK_BYTES = 2**25
 KEPT_FREE_BYTES = 2 * MAX_HEAP_BLOCK_BYTES
 
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
