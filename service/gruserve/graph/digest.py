@@ -21,7 +21,7 @@ def digest(graph: Graph) -> str:
     for part in _parts(graph):
         if isinstance(part, np.ndarray):
             hashed.update(f"{part.dtype.name}{part.shape}".encode())
-            hashed.update(np.ascontiguousarray(part, part.dtype.newbyteorder("<")).reshape(-1).view(np.uint8))
+            hashed.update(np.ascontiguousarray(part, part.dtype.newbyteorder("<")).reshape(-1).view(np.uint8).data)
         else:
             hashed.update(part if isinstance(part, bytes) else f"{part!r};".encode())
     return hashed.hexdigest()
