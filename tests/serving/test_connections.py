@@ -1,11 +1,13 @@
 """HTTP connections that go silent, or that send without waiting."""
 
+import gc
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from gruserve.api.direct_http import DirectHttp
-from tests.serving.harness import PATIENCE_S, serving
+from gruserve.api.direct_socket import DirectSocket
+from tests.serving.harness import PATIENCE_S, eventually, serving
 
 HALF_SENT = [b"", b"POST /predict HTT", b"POST /predict HTTP/1.1\r\ncontent-length: 9\r\n\r\n{"]
 WHOLE = [b"GET /health/live HTTP/1.1\r\n\r\n", b"POST /predict HTTP/1.1\r\ncontent-length: 0\r\n\r\n"]
@@ -40,3 +42,15 @@ def test_a_flood_of_pipelined_requests_is_read_only_as_it_is_answered(server, mo
         connection.sendall(request * 500 + b"GET /health/live HTTP/1.1\r\nconnection: close\r\n\r\n")
         assert replies.result().count(b"200 OK") == 501
     assert max(waiting) == 0
+
+
+def test_nothing_holds_on_to_a_closed_websocket(server):
+    def connections():
+        gc.collect()
+        return [each for each in gc.get_objects() if type(each) in (DirectHttp, DirectSocket)]
+
+    earlier = connections()
+    for _ in range(5):
+        with server.socket("/stream"):
+            pass
+    eventually(lambda: all(each in earlier for each in connections()))

@@ -141,6 +141,13 @@ class DirectHttp(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        self._cancel_idle_timer()
+
+    def handle_websocket_upgrade(self) -> None:
+        self._cancel_idle_timer()
+        super().handle_websocket_upgrade()
+
+    def _cancel_idle_timer(self) -> None:
         if self._idle_timer is not None:
             self._idle_timer.cancel()
 

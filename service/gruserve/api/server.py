@@ -51,7 +51,8 @@ def _start(settings: Settings) -> FastAPI:
     # A full collection over everything imported would stall steps for tens of milliseconds.
     gc.collect()
     gc.freeze()
-    gc.set_threshold(YOUNG_OBJECTS)
+    # A closed connection is a cycle that has grown old, so the older generations must not wait for many collections.
+    gc.set_threshold(YOUNG_OBJECTS, 0, 0)
     keep_working_memory()
     return app
 
