@@ -15,8 +15,8 @@ import httpx
 import orjson
 import psutil
 
-from tests.engine.bundles import frames, write_bundle
-from tests.serving.harness import Client, serving_apart, stream_message, stream_replies
+from tests.support.bundles import frames, write_bundle
+from tests.support.servers import Client, serving_apart, stream_message, stream_replies
 
 STEPS_PER_MESSAGE = 500
 MODELS = 30

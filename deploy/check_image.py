@@ -21,7 +21,7 @@ import psutil
 from gruserve.client import Client
 
 ROOT = Path(__file__).parents[1]
-CASE = ROOT / "tests/checkpoints/tf23-rnn-grucell"
+CASE = ROOT / "tests/support/checkpoints/tf23-rnn-grucell"
 CPU_LIMIT_MB = 300
 PATIENCE_S = 300
 # For each target: what it must be able to do, beyond serving.

@@ -4,7 +4,8 @@ from importlib.util import find_spec
 import pytest
 from hypothesis import HealthCheck, settings
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+from tests.support.servers import Redis, serving
+from tests.support.zoo import write_zoo
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -16,3 +17,31 @@ def pytest_runtest_setup(item):
     for extra in ("tensorflow", "torch"):
         if item.get_closest_marker(extra) and not find_spec(extra):
             (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the {extra} extra is not installed")
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    return write_zoo(tmp_path_factory.mktemp("zoo"))
+
+
+@pytest.fixture(scope="session")
+def server(zoo):
+    with serving(zoo) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def redis_server(tmp_path_factory):
+    redis_server = Redis(tmp_path_factory.mktemp("redis"))
+    yield redis_server
+    redis_server.stop()
+
+
+@pytest.fixture(scope="module", params=["memory", "disk", "redis"])
+def store(request, tmp_path_factory):
+    """The settings of an empty store of each kind."""
+    if request.param == "redis":
+        redis_server = request.getfixturevalue("redis_server")
+        redis_server.client.flushall()
+        return {"store": redis_server.url}
+    return {"state_dir": tmp_path_factory.mktemp("state")} if request.param == "disk" else {}

@@ -22,9 +22,9 @@ from gruserve.errors import (
 
 if TYPE_CHECKING:
     from gruserve.api.app import create_app
-    from gruserve.convert import Report, convert_checkpoint
+    from gruserve.conversion.convert import Report, convert_checkpoint
+    from gruserve.conversion.verify.checks import Check
     from gruserve.library import Model, Stream, load
-    from gruserve.proof.checks import Check
     from gruserve.results import Result, State
     from gruserve.settings import Settings
 
@@ -51,9 +51,9 @@ __all__ = [
 # Imported on first use, so that a server loads nothing of conversion, nor a client anything of the server.
 _HOMES = {
     "api.app": ("create_app",),
-    "convert": ("Report", "convert_checkpoint"),
+    "conversion.convert": ("Report", "convert_checkpoint"),
     "library": ("Model", "Stream", "load"),
-    "proof.checks": ("Check",),
+    "conversion.verify.checks": ("Check",),
     "results": ("Result", "State"),
     "settings": ("Settings",),
 }

@@ -2,6 +2,9 @@
 
 from typing import Any, ClassVar
 
+# The exit status of a command that ends with one of these.
+REFUSED = 2
+
 
 class GruserveError(Exception):
     """`code` is stable; `details` are further members of the HTTP problem document."""

@@ -1,4 +1,4 @@
-"""A model inside your own process, with the server's checks, surroundings and numbers.
+"""A model inside your own process, with the server's checks, processing and numbers.
 
 ```python
 model = load("models/weather.keras")
@@ -18,9 +18,9 @@ from typing import Any
 import numpy as np
 
 from gruserve.bundle import is_bundle
+from gruserve.catalog.catalog import Catalog
 from gruserve.engine import model as engine
 from gruserve.engine.batches import run_alone
-from gruserve.engine.catalog import Catalog
 from gruserve.engine.codec import Codec
 from gruserve.engine.device import choose_device
 from gruserve.engine.limits import Limits
@@ -54,8 +54,8 @@ def load(
         raise Refusal(f"device {device!r}: {error}") from error
     if is_bundle(source):
         return Model(engine.load_model(source.resolve().name, source, chosen))
-    shelf = None if bundle_dir is None else Path(bundle_dir)
-    catalog = Catalog([source], bundle_dir=shelf, device=chosen, allow_code=allow_code)
+    folder = None if bundle_dir is None else Path(bundle_dir)
+    catalog = Catalog([source], bundle_dir=folder, device=chosen, allow_code=allow_code)
     try:
         catalog.load()
     finally:

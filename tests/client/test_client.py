@@ -12,8 +12,8 @@ import pytest
 
 from gruserve import client as api
 from tests.client.proxy import proxied
-from tests.serving import zoo as models
-from tests.serving.harness import assert_close, eventually, serving
+from tests.support import zoo as models
+from tests.support.servers import assert_close, eventually, serving
 
 X = models.frames(1, 30)[0]
 WANTED = models.gru(X)

@@ -12,11 +12,11 @@ import pytest
 
 from gruserve import convert_checkpoint
 from gruserve.cli import main
+from gruserve.conversion.exporters.trial import open_trial
+from gruserve.conversion.graph.lowering import Lowering
+from gruserve.conversion.ops.recurrent.cell import Cell
 from gruserve.errors import Refusal
-from gruserve.exporters.trial import open_trial
-from gruserve.graph.lowering import Lowering
-from gruserve.ops.recurrent.cell import Cell
-from tests.conversion.running import Case, assert_close
+from tests.support.running import Case, assert_close
 
 
 def edited(tmp_path, name, change):
@@ -102,14 +102,14 @@ def spoil_a_weight(layers, saved):
     ],
 )
 def test_what_cannot_be_converted_is_refused_by_name(change, words, tmp_path, monkeypatch):
-    monkeypatch.setattr("gruserve.frameworks.find_spec", lambda module: None)
+    monkeypatch.setattr("gruserve.conversion.frameworks.find_spec", lambda module: None)
     with pytest.raises(Refusal, match=words):
         convert_checkpoint(edited(tmp_path, "keras216-defaults", change), tmp_path / "bundle")
     assert not (tmp_path / "bundle").exists()
 
 
 def test_an_export_without_its_extra_names_the_install_command(tmp_path, monkeypatch):
-    monkeypatch.setattr("gruserve.frameworks.find_spec", lambda module: None)
+    monkeypatch.setattr("gruserve.conversion.frameworks.find_spec", lambda module: None)
     with pytest.raises(Refusal, match=r'pip install "\.\[tensorflow\]"'):
         convert_checkpoint(Case("keras216-defaults").source, tmp_path / "bundle", formats=["keras"])
 

@@ -6,9 +6,9 @@ import h5py
 import numpy as np
 import pytest
 
+from gruserve.conversion.importers.keras import build
 from gruserve.errors import Refusal
-from gruserve.importers.keras import build
-from tests.conversion.running import Converted, assert_close, random_plans
+from tests.support.running import Converted, assert_close, random_plans
 
 
 def one_frame_model(keras, *layers):

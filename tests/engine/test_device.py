@@ -14,7 +14,7 @@ from gruserve.engine.device import CPU, CPU_PROVIDER, CUDA_PROVIDER, Device, cho
 from gruserve.engine.model import load_model
 from gruserve.engine.runner import place_layers
 from gruserve.errors import Refusal
-from tests.engine.bundles import assert_answers_as, graph, write_bundle
+from tests.support.bundles import assert_answers_as, graph, write_bundle
 
 
 class Machine:

@@ -1,7 +1,6 @@
 """A GPU against the CPU. Each test also runs with the GPU's graph and IO binding on the CPU, which needs no GPU."""
 
 import functools
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,8 +10,8 @@ from gruserve.bundle import CUDA_GRAPH, ONNX_GRAPH
 from gruserve.engine.binding import BoundSession
 from gruserve.engine.device import CPU, choose_device, open_session
 from gruserve.engine.model import load_model
+from tests.support.paths import CHECKPOINTS
 
-CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
 STREAMING = [
     "keras224-cudnn-stateful",
     "keras224-cudnn-lstm-and-gru",

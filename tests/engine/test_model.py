@@ -12,7 +12,7 @@ from gruserve.engine.device import CPU, open_session
 from gruserve.engine.model import load_model
 from gruserve.engine.runner import explain_failure
 from gruserve.errors import BadInput, Refusal
-from tests.engine.bundles import SIGNATURE, UNITS, evaluate, frames, graph, write_bundle
+from tests.support.bundles import SIGNATURE, UNITS, evaluate, frames, graph, write_bundle
 
 
 @pytest.fixture
@@ -140,11 +140,11 @@ def test_a_saved_model_without_tensorflow_gets_the_install_command(tmp_path, mon
 
 def test_serving_a_bundle_imports_nothing_of_conversion(bundle, tmp_path):
     script = (
-        "import sys; from pathlib import Path; from gruserve.engine.catalog import Catalog;"
+        "import sys; from pathlib import Path; from gruserve.catalog.catalog import Catalog;"
         "Catalog([Path(sys.argv[1])], bundle_dir=Path(sys.argv[2])).load(); print(*sys.modules)"
     )
     modules = set(
-        subprocess.check_output([sys.executable, "-c", script, bundle, tmp_path / "shelf"], text=True).split()
+        subprocess.check_output([sys.executable, "-c", script, bundle, tmp_path / "bundles"], text=True).split()
     )
     assert "onnxruntime" in modules
-    assert not modules & {"h5py", "onnx", "tensorflow", "keras", "torch", "gruserve.convert", "gruserve.importers"}
+    assert not modules & {"h5py", "onnx", "tensorflow", "keras", "torch", "gruserve.conversion"}

@@ -12,10 +12,16 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from gruserve.bundle import Layer, Manifest, Origin, Signature, Tensor, write_manifest
+from gruserve.bundle import Layer
+from gruserve.bundle import Manifest
+from gruserve.bundle import Origin
+from gruserve.bundle import Signature
+from gruserve.bundle import Tensor
+from gruserve.bundle import write_manifest
 from gruserve.engine.device import Device
 from gruserve.engine.model import load_model
-from gruserve.errors import BadInput, Refusal
+from gruserve.errors import BadInput
+from gruserve.errors import Refusal
 
 folder, module = Path(sys.argv[1]), tf.Module()
 module.turn = tf.Variable(1j, dtype=tf.complex64)

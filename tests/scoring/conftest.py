@@ -4,7 +4,6 @@ import io
 import pytest
 
 from gruserve.cli import main
-from tests.serving.conftest import zoo  # noqa: F401
 
 
 @pytest.fixture

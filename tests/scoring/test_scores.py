@@ -8,9 +8,9 @@ import pytest
 
 import gruserve
 from gruserve.scoring import scorer
-from tests.conversion.running import Case
-from tests.serving import zoo as models
-from tests.serving.harness import assert_close
+from tests.support import zoo as models
+from tests.support.running import Case
+from tests.support.servers import assert_close
 
 X = models.frames(2, 7)
 WANTED = [models.gru(row) for row in X]

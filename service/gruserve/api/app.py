@@ -9,14 +9,15 @@ from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
-from gruserve.api import page, problems, routes, sockets
-from gruserve.api.direct_http import STATE_KEY, DirectRoutes
+from gruserve.api import page, problems
+from gruserve.api.compat import oip, tfserving
 from gruserve.api.guard import Guard, GuardMiddleware
-from gruserve.api.openapi import add_docs
-from gruserve.api.protocols import oip, tfserving
-from gruserve.api.protocols.errors import foreign_response, is_foreign
+from gruserve.api.http import routes
+from gruserve.api.http.openapi import add_docs
 from gruserve.api.service import Service
-from gruserve.engine.catalog import Catalog
+from gruserve.api.uvicorn.http import STATE_KEY, DirectRoutes
+from gruserve.api.websocket import routes as sockets
+from gruserve.catalog.catalog import Catalog
 from gruserve.engine.device import choose_device
 from gruserve.errors import Refusal
 from gruserve.settings import Settings
@@ -95,6 +96,4 @@ def app_of(service: Service) -> FastAPI:
 async def _routing_problem(request: Request, error: HTTPException) -> Response:
     detail = f"{request.method} {request.scope['path']!r:.200} is not served; /docs lists the routes"
     problem = problems.problem(error.status_code, ROUTING_CODES.get(error.status_code, "bad_input"), detail)
-    if is_foreign(request.scope):
-        return foreign_response(problem, error.headers)
-    return Response(problem.body, problem.status, error.headers, problems.MEDIA_TYPE)
+    return problems.response_to(request.scope, problem, error.headers)

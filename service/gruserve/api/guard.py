@@ -6,11 +6,9 @@ import time
 from collections.abc import Mapping, Sequence
 from urllib.parse import urlsplit
 
-from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gruserve.api.problems import MEDIA_TYPE, problem_of
-from gruserve.api.protocols.errors import foreign_response, is_foreign
+from gruserve.api.problems import problem_of, response_to
 from gruserve.api.service import Service
 from gruserve.errors import ForbiddenOrigin, GruserveError, Unauthorized
 from gruserve.settings import Settings
@@ -20,11 +18,6 @@ NOBODY = "-/"
 KEY_SUBPROTOCOL = "bearer."
 OPEN_PATHS = ("/", "/docs", "/favicon.ico")
 OPEN_PREFIXES = ("/health/", "/v2/health/", "/static/", "/docs/")
-
-
-def problem_response(error: Exception) -> Response:
-    problem = problem_of(error)
-    return Response(problem.body, problem.status, problem.headers, MEDIA_TYPE)
 
 
 class Guard:
@@ -86,7 +79,7 @@ class GuardMiddleware:
             self._admit(scope)
         except GruserveError as error:
             if "websocket.http.response" in scope.get("extensions", {}):
-                await problem_response(error)(scope, receive, send)
+                await response_to(scope, problem_of(error))(scope, receive, send)
             else:
                 await send({"type": "websocket.close"})
         else:
@@ -108,8 +101,7 @@ class GuardMiddleware:
         except Exception as error:
             if status:
                 raise
-            response = foreign_response(problem_of(error)) if is_foreign(scope) else problem_response(error)
-            await response(scope, receive, note_status)
+            await response_to(scope, problem_of(error))(scope, receive, note_status)
         finally:
             route = scope.get("route")
             name = "other" if route is outer_route else getattr(route, "path", "other")

@@ -3,8 +3,12 @@
 import json
 import logging
 import traceback
+from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any, NamedTuple
+
+from starlette.responses import Response
+from starlette.types import Scope
 
 from gruserve.errors import GruserveError
 
@@ -27,6 +31,7 @@ STATUSES = {
     "store_unavailable": 503,
 }
 HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+COMPAT_PREFIXES = ("/v1/", "/v2/")
 
 log = logging.getLogger("gruserve.api")
 
@@ -34,10 +39,6 @@ log = logging.getLogger("gruserve.api")
 class Problem(NamedTuple):
     status: int
     body: bytes
-
-    @property
-    def headers(self) -> dict[str, str]:
-        return HEADERS.get(self.status, {})
 
 
 def status_of(error: Exception) -> int:
@@ -57,3 +58,14 @@ def problem_of(error: Exception) -> Problem:
     summary = str(error) if isinstance(error, GruserveError) else type(error).__name__
     log.error("a request failed: %s", summary, extra={"traceback": "".join(traceback.format_tb(error.__traceback__))})
     return problem(500, "internal", "the server failed to answer; its log has the cause")
+
+
+def response_to(scope: Scope, problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
+    """Clients of Triton and TF Serving read `error`, and know bad input as 400. Our own `code` and details stay."""
+    headers = {**HEADERS.get(problem.status, {}), **(headers or {})}
+    if not (scope["path"].removeprefix(scope.get("root_path", "")) + "/").startswith(COMPAT_PREFIXES):
+        return Response(problem.body, problem.status, headers, MEDIA_TYPE)
+    document = json.loads(problem.body)
+    details = {name: value for name, value in document.items() if name not in ("type", "title", "status", "detail")}
+    body = json.dumps({"error": document["detail"]} | details)
+    return Response(body, 400 if problem.status == 422 else problem.status, headers, "application/json")

@@ -13,9 +13,9 @@ from fastapi import FastAPI
 from uvicorn.supervisors import Multiprocess
 
 from gruserve.api.app import create_app, load_catalog
-from gruserve.api.direct_http import DirectHttp
-from gruserve.api.direct_socket import DirectSocket
 from gruserve.api.logs import configure_logs
+from gruserve.api.uvicorn.http import DirectHttp
+from gruserve.api.uvicorn.websocket import DirectSocket
 from gruserve.engine.memory import keep_working_memory
 from gruserve.errors import Refusal
 from gruserve.settings import Settings

@@ -15,22 +15,22 @@ from gruserve.api.bodies import Bodies, Document
 from gruserve.api.metrics import Metrics
 from gruserve.api.schemas import ID_PATTERN, CreateRequest, ForkRequest, PredictRequest, State
 from gruserve.bundle import Array
+from gruserve.catalog.catalog import Catalog
 from gruserve.engine.batches import Batch, Result, Rows
-from gruserve.engine.catalog import Catalog
 from gruserve.engine.codec import Codec
 from gruserve.engine.model import Model
 from gruserve.engine.scheduler import Scheduler
 from gruserve.errors import BadInput, GruserveError, Overloaded, VersionMismatch
-from gruserve.sessions.disk_store import DiskStore
 from gruserve.sessions.layout import Layout
 from gruserve.sessions.manager import Sessions
-from gruserve.sessions.memory_store import MemoryStore
 from gruserve.sessions.packing import Packing
 from gruserve.sessions.record import Session
 from gruserve.sessions.shortcut import Shortcut
 from gruserve.sessions.step import UNNUMBERED, Step, doubt
 from gruserve.sessions.stepper import Stepper
-from gruserve.sessions.store import Lifetime, Store
+from gruserve.sessions.stores.base import Lifetime, Store
+from gruserve.sessions.stores.folder import FolderStore
+from gruserve.sessions.stores.memory import MemoryStore
 from gruserve.sessions.versions import Versions
 from gruserve.settings import Settings
 
@@ -53,10 +53,10 @@ class Prediction(NamedTuple):
 def open_store(settings: Settings, clock: Callable[[], float]) -> Store:
     lifetime = Lifetime(settings.idle_timeout, settings.remember_expired, settings.max_sessions, clock)
     if settings.store != "memory":
-        from gruserve.sessions.redis_store import RedisStore
+        from gruserve.sessions.stores.redis import RedisStore
 
         return RedisStore(lifetime, settings.store)
-    return MemoryStore(lifetime) if settings.state_dir is None else DiskStore(lifetime, settings.state_dir)
+    return MemoryStore(lifetime) if settings.state_dir is None else FolderStore(lifetime, settings.state_dir)
 
 
 class Service:
@@ -222,7 +222,7 @@ class Service:
 def window_for(model: Model, wanted: float | None) -> int:
     """0 for a session that carries the model's state."""
     if wanted is None:
-        return model.manifest.surroundings.window or 0
+        return model.manifest.processing.window or 0
     return 0 if wanted is False else requests.whole_number("window", wanted, 1)
 
 

@@ -1,4 +1,4 @@
-"""Where a model's data enters and leaves: every check of a request, and the model's surroundings."""
+"""Where a model's data enters and leaves: every check of a request, and the model's processing."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from gruserve.bundle import Array, Manifest, Tensor
+from gruserve.bundle.axes import frame_axis
 from gruserve.engine.batches import Batch, Result, Rows, join_rows, rows_of
 from gruserve.engine.limits import Limits
 from gruserve.engine.tensors import TensorReader, check_nesting, first_lengths, is_finite, kind_of
 from gruserve.errors import BadInput, NonFiniteResult, NotStreamable, TooLarge
-from gruserve.surroundings.layout import frame_axis
-from gruserve.surroundings.wrapper import wrap
+from gruserve.processing.wrapper import wrap
 
 
 class Codec:

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from gruserve.bundle import Array, Bundle, open_bundle
-from gruserve.engine.consistency import check_manifest
+from gruserve.bundle.consistency import check_manifest
 from gruserve.engine.cpus import allowed_cpus
 from gruserve.engine.device import CPU, Device
 from gruserve.engine.probes import Probe, read_probe, replay, zero_state

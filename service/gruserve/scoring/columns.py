@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from gruserve.bundle import Array, Tensor
+from gruserve.bundle.axes import axis_in, feature_axis, frame_axis
 from gruserve.engine.codec import Codec
 from gruserve.errors import BadInput, Refusal
-from gruserve.surroundings.layout import axis_in, feature_axis, frame_axis
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ class Scorer:
         if window and not self._framed:
             raise Refusal("--window needs a model whose input is made of frames")
         if window is None:
-            window = model.manifest.surroundings.window or self._fixed_length()
+            window = model.manifest.processing.window or self._fixed_length()
         steps = self._framed and (window or model.signature.streams)
         self._streams = LocalStreams(model, codec, window or False) if steps else None
         frame_for_frame = all(tensor.time_axis is not None and not tensor.pace for tensor in model.signature.outputs)
@@ -176,7 +176,7 @@ class Scorer:
             yield from self._answered(rows, outputs)
 
     def _score_rows(self, file: TextFile, chunk: list[Record]) -> Iterator[Scored]:
-        inputs = self._model.manifest.surroundings.inputs
+        inputs = self._model.manifest.processing.inputs
         # Such a layer pads to the longest text of a call, and one row must not change another's answer.
         pads_to_longest = any(around.vectorizer and not around.vectorizer.length for around in inputs)
         results = None

@@ -8,12 +8,12 @@ import msgspec
 import numpy as np
 
 from gruserve.bundle import Array, Tensor
+from gruserve.bundle.axes import frame_axis
 from gruserve.engine.batches import Batch
 from gruserve.engine.codec import Codec
 from gruserve.engine.tensors import STRUCT_CODES, TensorReader, without_batch
 from gruserve.errors import BadInput, NotStreamable, TooLarge
 from gruserve.sessions.packing import MAX_KEPT_PACKINGS, Packing, Packings
-from gruserve.surroundings.layout import frame_axis
 
 
 class Carrier(Protocol):
@@ -139,7 +139,7 @@ class WindowLayout(Layout):
             raise NotStreamable("the model's frames may differ in size, so they can't fill a window; use /predict")
         if window < self.min_frames:
             raise BadInput(f"window is {window}, but the model needs at least {self.min_frames} frames")
-        if window > max(codec.limits.window, codec.manifest.surroundings.window or 0):
+        if window > max(codec.limits.window, codec.manifest.processing.window or 0):
             raise TooLarge(f"window is {window}, more than the limit of {codec.limits.window} frames")
         codec.check_size(1, window)
         self._frame_size = self._packing(1).size

@@ -28,7 +28,7 @@ class LocalStreams:
 
     def __init__(self, model: Model, codec: Codec, window: int | None) -> None:
         if window is None:
-            window = model.manifest.surroundings.window or False
+            window = model.manifest.processing.window or False
         if window is not False and (window is True or not isinstance(window, int) or window < 1):
             raise BadInput(f"window must be a number of frames from 1 up, or False for none, but is {window!r}")
         self._model = model

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from gruserve.errors import GruserveError, SessionExists
 from gruserve.sessions.record import Session
 from gruserve.sessions.stepper import Stepper
-from gruserve.sessions.store import Store
+from gruserve.sessions.stores.base import Store
 from gruserve.sessions.versions import Pinned
 
 

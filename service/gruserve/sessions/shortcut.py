@@ -9,10 +9,10 @@ from xxhash import xxh3_64_digest
 
 from gruserve.engine.scheduler import QUICK_S, Scheduler
 from gruserve.sessions.group import Group
-from gruserve.sessions.memory_store import MemoryStore
 from gruserve.sessions.packing import Packing
 from gruserve.sessions.record import Session
 from gruserve.sessions.step import UNNUMBERED
+from gruserve.sessions.stores.memory import MemoryStore
 from gruserve.sessions.versions import Versions
 
 # Fewer steps gain more from sharing a batch with those of other callers.

@@ -17,7 +17,7 @@ from gruserve.sessions.layout import Layout
 from gruserve.sessions.packing import Packing
 from gruserve.sessions.record import Session
 from gruserve.sessions.step import UNNUMBERED, Step, replay
-from gruserve.sessions.store import Store
+from gruserve.sessions.stores.base import Store
 from gruserve.sessions.versions import Versions
 
 STEPS_PER_TURN = 256

@@ -5,14 +5,14 @@ import re
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from gruserve.engine.catalog import Catalog
+from gruserve.catalog.catalog import Catalog
 from gruserve.engine.codec import Codec
 from gruserve.engine.limits import Limits
 from gruserve.engine.model import Model
 from gruserve.errors import VersionMismatch
 from gruserve.sessions.layout import Layout, layout_of
 from gruserve.sessions.record import Session
-from gruserve.sessions.store import Store
+from gruserve.sessions.stores.base import Store
 
 VERSION = re.compile(r"[0-9a-f]{16,64}")
 

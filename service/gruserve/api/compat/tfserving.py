@@ -1,0 +1,119 @@
+"""TensorFlow Serving's REST API: predict, status and metadata."""
+
+import base64
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+
+from gruserve.api import replies
+from gruserve.api.compat.versions import CURRENT, named_model, wanted_version
+from gruserve.api.http.routes import respond, respond_json, service_of
+from gruserve.engine.batches import Batch
+from gruserve.engine.codec import Codec
+from gruserve.engine.tensors import check_nesting
+from gruserve.errors import BadInput
+
+SIGNATURE = "serving_default"
+DTYPES = {"float16": "DT_HALF", "float32": "DT_FLOAT", "float64": "DT_DOUBLE", "str": "DT_STRING"}
+
+router = APIRouter(prefix="/v1/models", include_in_schema=False)
+
+
+class _PredictRequest(msgspec.Struct):
+    signature_name: str = ""
+    instances: list[Any] | None = None
+    inputs: Any = None
+
+
+@router.post("/{name}:predict")
+@router.post("/{name}/versions/{version}:predict")
+async def predict(request: Request) -> Response:
+    service = service_of(request)
+    async with service.bodies.document(request) as document:
+        model = await named_model(request)
+        codec = service.versions.codec(model)
+        by_row, batches = await document.apply(read_request, codec)
+        document.release()
+        outputs = (await service.run(model, codec, batches, with_state=False)).outputs
+    answer: Any = next(iter(outputs.values())) if len(outputs) == 1 else outputs
+    if by_row and len(outputs) > 1:
+        answer = [dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True)]
+    reply = {"predictions" if by_row else "outputs": answer}
+    if codec.has_labels:
+        reply["labels"] = await replies.labels_of(outputs, codec)
+    return respond(await replies.encode(reply))
+
+
+@router.get("/{name}")
+@router.get("/{name}/versions/{version}")
+async def status(request: Request) -> Response:
+    await named_model(request)
+    version = wanted_version(request) or CURRENT
+    available = {"version": version, "state": "AVAILABLE", "status": {"error_code": "OK", "error_message": ""}}
+    return await respond_json({"model_version_status": [available]})
+
+
+@router.get("/{name}/metadata")
+@router.get("/{name}/versions/{version}/metadata")
+async def metadata(request: Request) -> Response:
+    model = await named_model(request)
+    describe = service_of(request).versions.codec(model).describe
+    signature = {
+        "inputs": {tensor.name: _tensor_info(describe(tensor)) for tensor in model.signature.inputs},
+        "outputs": {tensor.name: _tensor_info(describe(tensor)) for tensor in model.signature.outputs},
+        "method_name": "tensorflow/serving/predict",
+    }
+    spec = {"name": model.name, "signature_name": "", "version": wanted_version(request) or CURRENT}
+    definitions = {"signature_def": {"signature_def": {SIGNATURE: signature}}}
+    return await respond_json({"model_spec": spec, "metadata": definitions})
+
+
+def read_request(document: Any, codec: Codec) -> tuple[bool, list[Batch]]:
+    """Whether the request is in row form, and its batches. For a large body this runs in the parser process."""
+    check_nesting(document)
+    try:
+        request = msgspec.convert(document, _PredictRequest)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise BadInput(f'the body is wrong: {error!s:.200}; expected an object with "instances" or "inputs"') from None
+    if (request.instances is None) == (request.inputs is None):
+        raise BadInput('the body must have either "instances" (row form) or "inputs" (column form), and not both')
+    if request.signature_name not in ("", SIGNATURE):
+        raise BadInput(f"there is no signature {request.signature_name!r:.100}; use {SIGNATURE}, or leave it out")
+    tensors = codec.signature.inputs
+    given = request.inputs if request.instances is None else _columns(request.instances, codec)
+    inputs = dict(codec.by_name("input", tensors, given))
+    for tensor in tensors:
+        if codec.describe(tensor).get("text"):
+            inputs[tensor.name] = _decode_base64(tensor.name, inputs[tensor.name], depth=2)
+    return request.instances is not None, codec.read_request(inputs)
+
+
+def _columns(instances: list[Any], codec: Codec) -> Any:
+    tensors = codec.signature.inputs
+    if any(tensor.batch_axis != 0 for tensor in tensors + codec.signature.outputs):
+        raise BadInput('"instances" needs a model whose tensors all start with the batch axis; send "inputs"')
+    names = [tensor.name for tensor in tensors]
+    if len(names) == 1 and not (instances and isinstance(instances[0], dict) and names[0] in instances[0]):
+        return instances
+    for index, instance in enumerate(instances):
+        if not isinstance(instance, dict) or instance.keys() != set(names):
+            raise BadInput(f"instance {index} must be an object with exactly the inputs {names}")
+    return {name: [instance[name] for instance in instances] for name in names}
+
+
+def _decode_base64(name: str, value: Any, depth: int) -> Any:
+    if isinstance(value, list) and depth:
+        return [_decode_base64(name, item, depth - 1) for item in value]
+    if not (isinstance(value, dict) and value.keys() == {"b64"}):
+        return value
+    try:
+        return base64.b64decode(value["b64"], validate=True).decode()
+    except (TypeError, ValueError):
+        raise BadInput(f'input {name!r} has a "b64" value that is not UTF-8 text in base64', tensor=name) from None
+
+
+def _tensor_info(listed: dict[str, Any]) -> dict[str, Any]:
+    dims = [{"size": str(axis if isinstance(axis, int) else -1), "name": ""} for axis in listed["shape"]]
+    dtype = DTYPES.get(listed["dtype"], f"DT_{listed['dtype'].upper()}")
+    return {"dtype": dtype, "tensor_shape": {"dim": dims, "unknown_rank": False}, "name": f"{listed['name']}:0"}

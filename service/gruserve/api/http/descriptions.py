@@ -1,0 +1,50 @@
+"""What /models says."""
+
+from typing import Any
+
+from gruserve.api.service import Service
+from gruserve.engine.model import Model
+
+
+def describe_model(service: Service, model: Model) -> dict[str, Any]:
+    signature, manifest, describe = model.signature, model.manifest, service.versions.codec(model).describe
+    layers = [
+        {"name": layer.name, "kind": layer.kind, "recurrent": layer.recurrent}
+        | {"device": model.placement.get(layer.name, model.device)}
+        for layer in manifest.layers
+    ]
+    optional = {
+        "why_not_streaming": signature.why_not_streaming,
+        "window": manifest.processing.window,
+        "warnings": manifest.warnings,
+        "error": service.catalog.problems().get(model.name),
+    }
+    return {
+        "name": model.name,
+        "version": model.version,
+        "inputs": [describe(tensor) for tensor in signature.inputs],
+        "outputs": [describe(tensor) for tensor in signature.outputs],
+        "state": [describe(tensor) for tensor in signature.state],
+        "streams": signature.streams,
+        "device": model.device,
+        "layers": layers,
+        "old_versions": service.catalog.old_versions(model.name),
+    } | {name: value for name, value in optional.items() if value}
+
+
+def describe_models(service: Service) -> list[dict[str, Any]]:
+    """Those that are served, then those whose files never could be."""
+    served = {model.name: describe_model(service, model) for model in service.catalog.models()}
+    nothing: dict[str, Any] = {
+        "version": None,
+        "inputs": [],
+        "outputs": [],
+        "state": [],
+        "streams": False,
+        "device": None,
+    }
+    problems = sorted(service.catalog.problems().items())
+    return [
+        *served.values(),
+        *({"name": name, **nothing, "error": why} for name, why in problems if name not in served),
+    ]

@@ -1,0 +1,273 @@
+"""Uvicorn's HTTP connection, answering ordinary steps and predictions itself: ASGI alone costs more than a step.
+
+Anything unusual about a request (a refusal by the guard, an origin, a large or chunked body) sends it on to the app.
+"""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable, Sequence, Sized
+from http import HTTPStatus
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import httptools
+from uvicorn.protocols.http.flow_control import FlowControl
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from gruserve.api import binary, problems, replies
+from gruserve.api.bodies import SMALL_BODY_BYTES
+from gruserve.api.guard import Guard, by_name
+from gruserve.api.http import answers
+from gruserve.api.replies import JSON
+from gruserve.api.requests import read_json_step
+from gruserve.api.schemas import ID_PATTERN
+from gruserve.api.service import Service
+from gruserve.errors import GruserveError
+from gruserve.sessions.step import UNNUMBERED, Step
+
+STATE_KEY = "gruserve.direct"
+MAX_HEAD_BYTES = 2**16
+MAX_KEPT_HEADS = 1024
+MAX_KEPT_HEAD_BYTES = 2048
+UNUSUAL_HEADERS = frozenset({"origin", "transfer-encoding", "expect", "upgrade"})
+
+_match_steps = re.compile(f"/sessions/({ID_PATTERN})/steps".encode()).fullmatch
+
+
+def _head(status: int, media_type: str) -> bytes:
+    extra = "".join(f"{name}: {value}\r\n" for name, value in problems.HEADERS.get(status, {}).items())
+    line = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n"
+    return f"{line}content-type: {media_type}\r\n{extra}content-length: %d\r\n%b\r\n%b".encode()
+
+
+JSON_HEAD, BINARY_HEAD = _head(200, JSON), _head(200, binary.MEDIA_TYPE)
+
+
+class Caller(NamedTuple):
+    owner: str
+    is_binary: bool
+
+
+class DirectRoutes:
+    """What all connections share. A client sends the same headers again and again, so their verdict is kept."""
+
+    def __init__(self, service: Service, guard: Guard) -> None:
+        self.service = service
+        self.callers: dict[tuple[tuple[bytes, bytes], ...], Caller] = {}
+        self.count_step = service.metrics.meter("/sessions/{id}/steps").count
+        self.count_prediction = service.metrics.meter("/predict").count
+        self._guard = guard
+        self._max_bytes = min(SMALL_BODY_BYTES, service.bodies.max_bytes)
+
+    def admit(self, lines: tuple[tuple[bytes, bytes], ...]) -> Caller | None:
+        headers = by_name(lines)
+        if not UNUSUAL_HEADERS.isdisjoint(headers) or int(headers.get("content-length", 0)) > self._max_bytes:
+            return None
+        try:
+            caller = Caller(self._guard.admit(headers), answers.is_binary(headers.get("content-type", "")))
+        except GruserveError:
+            return None
+        if sum(len(name) + len(value) for name, value in lines) <= MAX_KEPT_HEAD_BYTES:
+            if len(self.callers) >= MAX_KEPT_HEADS:
+                self.callers.clear()
+            self.callers[lines] = caller
+        return caller
+
+
+class Exchange:
+    """Stands where uvicorn expects its own request cycle, so that pipelining and shutdown work as ever."""
+
+    def __init__(self) -> None:
+        self.response_complete = True
+        self.response_started = False
+        self.disconnected = False
+        self.keep_alive = True
+        self.message_event = asyncio.Event()
+
+
+class PipelineFlow(FlowControl):
+    """Reads no further while requests wait. Uvicorn reads on after each reply, so a flood of them would pile up."""
+
+    def __init__(self, transport: asyncio.Transport, pipeline: Sized) -> None:
+        super().__init__(transport)
+        self._pipeline = pipeline
+
+    def resume_reading(self) -> None:
+        if not len(self._pipeline):
+            super().resume_reading()
+
+
+class DirectHttp(HttpToolsProtocol):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._routes: DirectRoutes = self.app_state[STATE_KEY]
+        self._submit = self._routes.service.stepper.submit
+        self._exchange: Any = Exchange()
+        self._count = self._routes.count_step
+        self._lines: list[tuple[bytes, bytes]] = []
+        self._head_bytes: int | None = None
+        self._plain_head = b""
+        self._caller: Caller | None = None
+        self._key = ""
+        self._chunks: list[bytes] = []
+        self._start_s = 0.0
+        self._defaults: object = None
+        self._default_lines = b""
+        self._idle = False
+        self._idle_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.flow = PipelineFlow(transport, self.pipeline)
+        self._close_if_idle()
+
+    def data_received(self, data: bytes) -> None:
+        self._idle = False
+        lines = self._lines
+        self._unset_keepalive_if_required()
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            self.send_400_response("The request is not valid HTTP.")
+        except httptools.HttpParserUpgrade as upgrade:
+            if self._plain_head:
+                self._parse_again(data[upgrade.args[0] :])
+            elif self._should_upgrade():
+                self.handle_websocket_upgrade()
+        # Only a read that lies wholly within one head counts: another may hold any number of requests.
+        if self._head_bytes is not None and self._lines is lines:
+            self._head_bytes += len(data)
+            if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+                self.send_400_response(f"The headers are larger than the limit of {MAX_HEAD_BYTES} bytes.")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._cancel_idle_timer()
+
+    def handle_websocket_upgrade(self) -> None:
+        self._cancel_idle_timer()
+        super().handle_websocket_upgrade()
+
+    def _cancel_idle_timer(self) -> None:
+        if self._idle_timer is not None:
+            self._idle_timer.cancel()
+
+    def on_message_begin(self) -> None:
+        self.url = b""
+        self._lines = []
+        self._head_bytes = 0
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._lines.append((name, value))
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        url, parser = self.url, self.parser
+        steps = _match_steps(url)
+        if (
+            (steps or url == b"/predict")
+            and (self.cycle is None or self.cycle.response_complete)
+            and parser.get_method() == b"POST"
+            and parser.should_keep_alive()
+            and parser.get_http_version() == "1.1"
+            and not self.flow.write_paused
+            and (caller := self._routes.callers.get(lines := tuple(self._lines)) or self._routes.admit(lines))
+        ):
+            self._caller = caller
+            self._key = caller.owner + steps[1].decode() if steps else ""
+            self._start_s = perf_counter()
+            self._exchange.response_complete = False
+            self.cycle = self._exchange
+            return
+        super().on_message_begin()
+        self.url = url
+        for name, value in self._lines:
+            super().on_header(name, value)
+        if parser.should_upgrade() and not self._should_upgrade() and parser.get_method() != b"CONNECT":
+            kept = b"".join(b"%b: %b\r\n" % line for line in self.headers if line[0] != b"upgrade")
+            self._plain_head = b"%b %b HTTP/1.1\r\n%b\r\n" % (parser.get_method(), url, kept)
+        else:
+            super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        if self._caller is None:
+            super().on_body(body)
+        else:
+            self._chunks.append(body)
+
+    def on_message_complete(self) -> None:
+        caller, chunks, routes = self._caller, self._chunks, self._routes
+        if caller is None:
+            if not self._plain_head:
+                super().on_message_complete()
+            return
+        self._caller, self._chunks = None, []
+        if not self._key:
+            self._count = routes.count_prediction
+            answer = answers.predict_binary if caller.is_binary else answers.predict_json
+            self._spawn(BINARY_HEAD if caller.is_binary else JSON_HEAD, answer, routes.service, chunks)
+            return
+        self._count = routes.count_step
+        try:
+            self._submit([Step(self._key, b"".join(chunks), UNNUMBERED, False, self._step_done, read_json_step)])
+        except GruserveError as error:
+            self._refuse(error)
+
+    def _parse_again(self, rest: bytes) -> None:
+        """Java's client offers HTTP/2 with an Upgrade header, and the parser would skip the body of such a request."""
+        head, self._plain_head = self._plain_head, b""
+        self.parser = httptools.HttpRequestParser(self)
+        self.data_received(head + rest)
+
+    def _step_done(self, step: Step) -> None:
+        if step.error is not None:
+            self._refuse(step.error)
+        elif len(step.outputs) <= replies.SMALL_REPLY_BYTES:
+            self._respond(200, JSON_HEAD, (replies.small_step_reply(step),))
+        else:
+            self._spawn(JSON_HEAD, replies.step_reply, step)
+
+    def _spawn(self, head: bytes, answer: Callable[..., Awaitable[list[bytes]]], *arguments: Any) -> None:
+        self.tasks.add(self.loop.create_task(self._answer(head, answer, arguments)))
+
+    async def _answer(self, head: bytes, answer: Callable[..., Awaitable[list[bytes]]], arguments: Any) -> None:
+        try:
+            pieces = await answer(*arguments)
+        except Exception as error:
+            self._refuse(error)
+        else:
+            self._respond(200, head, pieces)
+        finally:
+            self.tasks.discard(asyncio.current_task())
+
+    def _refuse(self, error: Exception) -> None:
+        problem = problems.problem_of(error)
+        self._respond(problem.status, _head(problem.status, problems.MEDIA_TYPE), (problem.body,))
+
+    def _respond(self, status: int, head: bytes, pieces: Sequence[bytes]) -> None:
+        self._count(status, perf_counter() - self._start_s)
+        self._exchange.response_complete = True
+        if self.transport.is_closing():
+            return
+        if self._defaults is not (defaults := self.server_state.default_headers):
+            self._defaults, self._default_lines = defaults, b"".join(b"%b: %b\r\n" % line for line in defaults)
+        lines = self._default_lines if self._exchange.keep_alive else self._default_lines + b"connection: close\r\n"
+        if len(pieces) == 1:
+            self.transport.write(head % (len(pieces[0]), lines, pieces[0]))
+        else:
+            self.transport.writelines([head % (sum(map(len, pieces)), lines, b""), *pieces])
+        if not self._exchange.keep_alive:
+            self.transport.close()
+        elif self.pipeline:
+            self.on_response_complete()
+
+    def _close_if_idle(self) -> None:
+        """One timer for many requests, where uvicorn sets one after each, and none while a request is half sent."""
+        if self.transport.get_protocol() is not self:
+            return
+        waits_for_client = self.cycle is None or self.cycle.response_complete or self._caller is not None
+        if self._idle and waits_for_client:
+            self.transport.close()
+        else:
+            self._idle = waits_for_client
+            self._idle_timer = self.loop.call_later(self.timeout_keep_alive, self._close_if_idle)

@@ -1,0 +1,83 @@
+"""The stored form of a model's processing, as it stands in a manifest.
+
+Its encoding goes into a model's version, so defaults are left out and nothing here has an order of its own.
+"""
+
+from typing import Annotated, Literal, TypeAlias
+
+from msgspec import Meta, Struct
+
+Count: TypeAlias = Annotated[int, Meta(ge=1)]
+Length: TypeAlias = Annotated[int, Meta(ge=1, le=1_000_000)]
+Side: TypeAlias = Literal["pre", "post"]
+
+
+class Stored(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    pass
+
+
+class Scaler(Stored, frozen=True):
+    """The graph works on `(raw - center) / spread`. Each holds one number for each feature, or one for all."""
+
+    center: tuple[float, ...]
+    spread: tuple[float, ...]
+    clip: tuple[float, float] | None = None
+
+
+class Tokenizer(Stored, frozen=True):
+    """A Keras `Tokenizer` followed by `pad_sequences`.
+
+    words: only those that keep their own id under `num_words`. Any other gets `unknown_id`, or is dropped without one.
+    length: None where training did not pad.
+    """
+
+    words: tuple[tuple[str, int], ...]
+    filters: str
+    split: str
+    lower: bool
+    char_level: bool
+    unknown_id: int | None = None
+    length: Length | None = None
+    padding: Side = "pre"
+    truncating: Side = "pre"
+
+
+class TextVectorizer(Stored, frozen=True):
+    """A Keras `TextVectorization` layer. A token's id is its place in `vocabulary`: 0 pads, and 1 is unknown.
+
+    column: whether the source took strings as [batch, 1] rather than [batch].
+    """
+
+    vocabulary: tuple[str, ...]
+    lower: bool
+    strip_punctuation: bool
+    split: Literal["whitespace", "character", "none"]
+    ngrams: tuple[Count, ...] = (1,)
+    length: Length | None = None
+    column: bool = True
+
+
+class InputProcessing(Stored, frozen=True):
+    name: str
+    features: tuple[str, ...] = ()
+    scaler: Scaler | None = None
+    tokenizer: Tokenizer | None = None
+    vectorizer: TextVectorizer | None = None
+
+
+class OutputProcessing(Stored, frozen=True):
+    """threshold: above it, an output of one number gets the second of its two labels."""
+
+    name: str
+    features: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
+    threshold: float = 0.5
+    scaler: Scaler | None = None
+
+
+class Processing(Stored, frozen=True):
+    """Inputs and outputs stand in the signature's order; those with nothing around them are left out."""
+
+    window: Length | None = None
+    inputs: tuple[InputProcessing, ...] = ()
+    outputs: tuple[OutputProcessing, ...] = ()

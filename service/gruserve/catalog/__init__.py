@@ -1,0 +1,1 @@
+"""Watches folders, converts what it finds, keeps the bundles, and loads their versions."""

@@ -1,0 +1,255 @@
+"""The models that are served, by name, and the old versions that sessions still need."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from gruserve.catalog.bundle_store import BundleStore
+from gruserve.catalog.converter import Converter
+from gruserve.catalog.loader import Loader
+from gruserve.catalog.sources import Scan, Source, check_paths, scan
+from gruserve.engine.cpus import allowed_cpus
+from gruserve.engine.device import CPU, Device
+from gruserve.engine.memory import give_back
+from gruserve.engine.model import Model
+from gruserve.errors import Refusal, UnknownModel
+
+LINGER_S = 5.0
+FIRST_RETRY_S = 60.0
+MAX_CONVERSIONS = 4
+MAX_NAMES_SHOWN = 20
+# Looking at a large folder holds the interpreter, so it is done the less often the longer it takes.
+WATCH_SHARE_OF_A_CPU = 0.02
+MAX_WATCH_INTERVAL_S = 10.0
+
+log = logging.getLogger("gruserve.engine")
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """The last try at a name's files. A failure is tried again ever more rarely: its cause may lie outside them."""
+
+    source: Source
+    problem: str | None = None
+    at_s: float = 0.0
+    wait_s: float = 0.0
+
+    def stands_for(self, source: Source, now_s: float) -> bool:
+        return self.source == source and (self.problem is None or now_s < self.at_s + self.wait_s)
+
+
+@dataclass
+class OldVersion:
+    model: Model
+    wanted_at_s: float
+
+
+class Catalog:
+    """Lookups take no lock: a table is replaced whole, never changed."""
+
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        *,
+        bundle_dir: Path | None = None,
+        device: Device = CPU,
+        workers: int = 1,
+        allow_code: bool = False,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._paths = [path.absolute() for path in paths]
+        self._clock = clock
+        self._cpus = max(1, allowed_cpus() // workers)
+        self._bundles = BundleStore(bundle_dir)
+        self._converter = Converter(allow_code)
+        self._loader = Loader(self._bundles, self._converter, device, self._cpus)
+        self._current: dict[str, Model] = {}
+        self._old: dict[tuple[str, str], OldVersion] = {}
+        self._attempts: dict[str, Attempt] = {}
+        self._seen = Scan({}, {})
+        self._tables_lock = threading.Lock()
+        self._fetch_lock = threading.Lock()
+        self._closed = threading.Event()
+        self._watcher: threading.Thread | None = None
+        self._has_unloaded = False
+
+    def load(self, *, fall_back: bool = False) -> None:
+        """fall_back: whether files that are broken by now get the version that was last served from them."""
+        self._seen = self._scan()
+        named = check_paths(self._paths, self._seen)
+        self._take(list(self._seen.sources.values()))
+        problems = self.problems()
+        for name in problems if fall_back else ():
+            if (model := self._loader.load_last_good(self._seen.sources[name])) is not None:
+                self._serve(model)
+        unserved = [name for name in problems if name not in self._current]
+        if fatal := [problems[name] for name in unserved if name in named or not self._current]:
+            raise Refusal("\n".join(fatal))
+        for name, problem in problems.items():
+            self._log_problem(name, problem)
+        if not self._current:
+            log.warning("no checkpoint or bundle is in %s yet", ", ".join(map(str, self._paths)))
+        give_back()
+
+    def refresh(self) -> None:
+        """Acts on what has looked the same twice in a row, so that a file is not read in the middle of a copy."""
+        known_problems = self.problems()
+        before, self._seen = self._seen, self._scan()
+        for name in self._attempts.keys() - before.names - self._seen.names:
+            self._withdraw(name)
+        now_s = self._clock()
+        self._take(
+            [
+                source
+                for name, source in self._seen.sources.items()
+                if before.sources.get(name) == source
+                and not (name in self._attempts and self._attempts[name].stands_for(source, now_s))
+            ]
+        )
+        for name, problem in self.problems().items() - known_problems.items():
+            self._log_problem(name, problem)
+
+    def watch(self, interval_s: float = 1.0) -> None:
+        self._watcher = threading.Thread(target=self._watch, args=[interval_s], name="watcher", daemon=True)
+        self._watcher.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._converter.close()
+        if self._watcher:
+            self._watcher.join(LINGER_S)
+
+    def current(self, name: str | None) -> Model:
+        current = self._current
+        if name is None and len(current) == 1:
+            return next(iter(current.values()))
+        if name in current:
+            return current[name]
+        if name is not None and (problem := self.problems().get(name)):
+            raise UnknownModel(f"model {name!r} is not served: {problem}")
+        names = sorted(current)
+        served = ", ".join(map(repr, names[:MAX_NAMES_SHOWN])) + (", ..." if len(names) > MAX_NAMES_SHOWN else "")
+        asked = 'the request names no "model"' if name is None else f"there is no model {name[:200]!r}"
+        raise UnknownModel(f"{asked}; choose one of {served}" if names else f"{asked}, and none is served yet")
+
+    def loaded(self, name: str, version: str) -> Model | None:
+        model = self._current.get(name)
+        if model is not None and model.version == version:
+            return model
+        old = self._old.get((name, version))
+        if old is None:
+            return None
+        old.wanted_at_s = self._clock()
+        return old.model
+
+    def fetch(self, name: str, version: str) -> Model:
+        """Blocks while it loads a version that was once served under this name, here or by a replica."""
+        with self._fetch_lock:
+            model = self.loaded(name, version)
+            if model is None:
+                model = self._loader.load_version(name, version)
+                with self._tables_lock:
+                    self._old = self._old | {(name, version): OldVersion(model, self._clock())}
+                log.info("loaded version %s of model %r for those who need it", version, name, extra=_about(model))
+            return model
+
+    def models(self) -> list[Model]:
+        return sorted(self._current.values(), key=lambda model: model.name)
+
+    def old_versions(self, name: str) -> list[str]:
+        return [version for old_name, version in self._old if old_name == name]
+
+    def problems(self) -> dict[str, str]:
+        """For each name whose newest files are not served, the reason."""
+        failures = {name: attempt.problem for name, attempt in self._attempts.items() if attempt.problem}
+        return failures | self._seen.problems
+
+    def unload_unused(self, in_use: Callable[[Model], bool]) -> list[Model]:
+        now_s = self._clock()
+        unused = {
+            key: old.model
+            for key, old in self._old.items()
+            if now_s - old.wanted_at_s >= LINGER_S and not in_use(old.model)
+        }
+        if unused:
+            with self._tables_lock:
+                self._old = {key: old for key, old in self._old.items() if key not in unused}
+            self._has_unloaded = True
+        for model in unused.values():
+            log.info("unloaded version %s of model %r", model.version, model.name, extra=_about(model))
+        return list(unused.values())
+
+    def _scan(self) -> Scan:
+        serving = {name: self._attempts[name].source for name in self._current}
+        return scan(self._paths, serving, self._bundles.root)
+
+    def _take(self, sources: list[Source]) -> None:
+        if sources:
+            with ThreadPoolExecutor(min(self._cpus, MAX_CONVERSIONS), "loader") as pool:
+                try:
+                    list(pool.map(self._try, sources))
+                except KeyboardInterrupt:
+                    self.close()
+                    raise
+
+    def _try(self, source: Source) -> None:
+        try:
+            model = self._loader.load(source, self._current.get(source.name))
+        except Exception as error:  # Whatever one model does, the others go on.
+            problem = str(error) if isinstance(error, Refusal) else f"loading {source.path} failed: {error!r}"
+            last = self._attempts.get(source.name)
+            wait_s = 2 * last.wait_s if last and last.source == source else FIRST_RETRY_S
+            attempt = Attempt(source, problem, self._clock(), wait_s)
+        else:
+            attempt = Attempt(source)
+            self._serve(model)
+        with self._tables_lock:
+            self._attempts = self._attempts | {source.name: attempt}
+
+    def _serve(self, model: Model) -> None:
+        if self._current.get(model.name) is model:
+            return
+        with self._tables_lock:
+            self._hold_as_old(model.name)
+            self._current = self._current | {model.name: model}
+            self._old = {key: old for key, old in self._old.items() if key != (model.name, model.version)}
+        log.info("serving model %r, version %s, on %s", model.name, model.version, model.device, extra=_about(model))
+        for warning in model.manifest.warnings:
+            log.warning("model %r: %s", model.name, warning, extra=_about(model))
+
+    def _withdraw(self, name: str) -> None:
+        with self._tables_lock:
+            self._hold_as_old(name)
+            self._current = {other: model for other, model in self._current.items() if other != name}
+            self._attempts = {other: attempt for other, attempt in self._attempts.items() if other != name}
+        log.info("model %r was removed", name, extra={"model": name})
+
+    def _hold_as_old(self, name: str) -> None:
+        if model := self._current.get(name):
+            self._old = self._old | {(name, model.version): OldVersion(model, self._clock())}
+
+    def _log_problem(self, name: str, problem: str) -> None:
+        if not self._closed.is_set():
+            outcome = f"stays at version {model.version}" if (model := self._current.get(name)) else "is not served"
+            log.error("model %r %s: %s", name, outcome, problem, extra={"model": name})
+
+    def _watch(self, interval_s: float) -> None:
+        spent_s = 0.0
+        while not self._closed.wait(max(interval_s, min(spent_s / WATCH_SHARE_OF_A_CPU, MAX_WATCH_INTERVAL_S))):
+            if self._has_unloaded:
+                self._has_unloaded = False
+                give_back()
+            start_s = time.thread_time()
+            try:
+                self.refresh()
+            except Exception:
+                log.exception("looking for changed models failed, and will be tried again")
+            spent_s = time.thread_time() - start_s
+
+
+def _about(model: Model) -> dict[str, str]:
+    return {"model": model.name, "version": model.version}

@@ -1,0 +1,116 @@
+"""Takes one source to a loaded model: from the bundle store if its files were seen before, else through conversion."""
+
+import logging
+import shutil
+from pathlib import Path
+
+from gruserve.catalog.bundle_store import BundleStore, digest_of
+from gruserve.catalog.converter import Converter
+from gruserve.catalog.sources import Source
+from gruserve.engine.device import Device
+from gruserve.engine.model import Model, load_model
+from gruserve.errors import Refusal, VersionMismatch
+
+log = logging.getLogger("gruserve.engine")
+
+
+class Loader:
+    def __init__(self, bundles: BundleStore, converter: Converter, device: Device, cpus: int) -> None:
+        self._bundles = bundles
+        self._converter = converter
+        self._device = device
+        self._cpus = cpus
+
+    def load(self, source: Source, serving: Model | None) -> Model:
+        """Gives back `serving` itself if the files' content is still what that was made from."""
+        try:
+            return self._load_through_store(source, serving)
+        except OSError as error:
+            if not source.is_bundle:
+                raise Refusal(
+                    f"{source.path} can't be converted ({error}); check that it can be read, "
+                    "and that --bundle-dir can be written and has room"
+                ) from error
+            model = self._open(source.name, source.path)
+            log.warning(
+                "%s is served in place, and won't outlast its replacement and a restart: %s", source.path, error
+            )
+            return model
+
+    def load_version(self, name: str, version: str) -> Model:
+        folder = self._bundles.served_as(name, version)
+        missing = f"version {version[:80]!r} of model {name!r} is not to be had"
+        if folder is None:
+            raise VersionMismatch(f"{missing}; use the current one, or give all replicas the same --bundle-dir")
+        try:
+            model = self._open(name, folder)
+            if model.version != version:
+                raise Refusal(f"{folder} holds version {model.version}")
+        except Refusal as error:
+            log.error("%s: %s", missing, error, extra={"model": name, "version": version})
+            raise VersionMismatch(f"{missing}, since its bundle is damaged; use the current one") from error
+        return model
+
+    def load_last_good(self, source: Source) -> Model | None:
+        """What an earlier server, or a replica, last made of the files in this place."""
+        folder = self._bundles.latest(self._place(source))
+        try:
+            return None if folder is None else self._open(source.name, folder)
+        except Refusal:
+            return None
+
+    def _place(self, source: Source) -> str:
+        """What only --allow-code could convert is not served without it."""
+        return "\0".join([source.name, str(source.root), *self._converter.flags])
+
+    def _load_through_store(self, source: Source, serving: Model | None) -> Model:
+        if source.is_bundle:
+            digest = digest_of(source.files, source.path)
+            model = self._stored(source, digest, serving) or self._make(source, digest)
+        else:
+            digest = digest_of(source.files, source.path.parent, self._converter.identity)
+            with self._bundles.turn(digest):
+                model = self._stored(source, digest, serving) or self._make(source, digest)
+        if serving and serving.version == model.version and serving.signature != model.signature:
+            raise Refusal(
+                f"{source.path} has the version that is being served, but other inputs, outputs or state, "
+                "which its sessions could not follow; serve it under another name, or restart"
+            )
+        self._bundles.record_served(source.name, model.version, model.folder)
+        self._bundles.record_latest(self._place(source), model.folder)
+        return model
+
+    def _stored(self, source: Source, digest: str, serving: Model | None) -> Model | None:
+        folder = self._bundles.made_from(digest)
+        if folder is None:
+            return None
+        if serving and serving.folder == folder:
+            return serving
+        try:
+            return self._open(source.name, folder)
+        except Refusal as error:
+            log.warning("making the bundle of %s again: %s", source.path, error, extra={"model": source.name})
+            return None
+
+    def _make(self, source: Source, digest: str) -> Model:
+        """A bundle is copied too: its sessions must outlast its being overwritten."""
+        with self._bundles.staging() as staged:
+            if source.is_bundle:
+                for file in source.files:
+                    copy = staged / file.relative_to(source.path)
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(file, copy)
+            else:
+                log.info("converting %s", source.path, extra={"model": source.name})
+                self._converter.convert(source.path, staged)
+            if source.has_changed():
+                raise Refusal(f"{source.path} changed while it was being read; let the copy finish")
+            try:
+                model = self._open(source.name, staged)
+            except Refusal as error:
+                raise Refusal(str(error).replace(str(staged), str(source.path))) from error
+            model.folder = self._bundles.keep(staged, model.version, digest)
+        return model
+
+    def _open(self, name: str, folder: Path) -> Model:
+        return load_model(name, folder, self._device, self._cpus)

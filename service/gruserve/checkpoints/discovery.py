@@ -1,0 +1,152 @@
+"""Finds the models under a path, and the files that make up each. Light enough for the server to import."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from gruserve.bundle import is_bundle
+from gruserve.checkpoints.content import CHECKPOINTS, SAVED_MODEL_FILES, Kind, index_of, kind_of
+from gruserve.errors import Refusal
+
+MAX_DEPTH = 3
+# A damaged file's content says nothing, so only its name can show that it was meant as a model.
+MODEL_SUFFIXES = frozenset(
+    {".h5", ".hdf5", ".hdf", ".keras", ".onnx", ".pb", ".pt", ".pth", ".safetensors", ".tflite", ".index", ".ckpt"}
+)
+_TEMPORARY = re.compile(r"^[.~#]|^__(pycache__|MACOSX)$|(~|\.(tmp|temp|part|partial|crdownload|swp|bak))$", re.I)
+_TF_COMPANION = re.compile(r"\.(data-\d+-of-\d+|meta)$")
+_KERAS_SHARD = re.compile(r"(.+)_\d{5}\.weights\.h5")
+
+
+def find_models(path: Path) -> dict[str, Path]:
+    """Each model's checkpoint or bundle, by the model's name. A folder without models gives none."""
+    if _kind(path) is Kind.MISSING:
+        raise Refusal(f"{path} does not exist; give a checkpoint, a bundle or a folder of them")
+    if is_bundle(path) or _kind(path) is not Kind.FOLDER:
+        return {name_of(path): path}
+    if _is_training_folder(path):
+        return {name_of(path): path}
+    named: defaultdict[str, list[Path]] = defaultdict(list)
+    for name, checkpoint in _models_in(path, MAX_DEPTH):
+        named[name].append(checkpoint)
+    return {
+        name if len(rivals) == 1 else _long_name(checkpoint, path): checkpoint
+        for name, rivals in sorted(named.items())
+        for checkpoint in rivals
+    }
+
+
+def name_of(checkpoint: Path) -> str:
+    if checkpoint.is_dir():
+        return checkpoint.resolve().name if checkpoint.name in ("", "..") else checkpoint.name
+    return checkpoint.stem.removesuffix(".weights").removesuffix(".ckpt") or checkpoint.name
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """The checkpoints that `folder` stands for: itself if it is one, else those that it holds."""
+    if _kind(folder) is not Kind.FOLDER:
+        return [folder]
+    if latest := _latest_tf_checkpoint(folder):
+        return [latest]
+    return [checkpoint for _, checkpoint in _models_in(folder, MAX_DEPTH)]
+
+
+def files_of(checkpoint: Path) -> list[Path]:
+    """Every file whose change could change the model."""
+    if checkpoint.is_dir():
+        return _files_under(checkpoint, depth=8)
+    kind = _kind(checkpoint)
+    if kind is Kind.TF_CHECKPOINT or checkpoint.suffix == ".index":
+        prefix = tf_prefix(checkpoint).name
+        pattern = re.escape(prefix) + r"\.(index|data-\d+-of-\d+)"
+    elif kind is Kind.KERAS_SHARDS:
+        pattern = re.escape(name_of(checkpoint)) + r"_\d{5}\.weights\.h5"
+    elif kind is Kind.ONNX:
+        pattern = f"({re.escape(checkpoint.name)}|{re.escape(checkpoint.stem)})[._]data"
+    else:
+        return [checkpoint]
+    companions = [entry for entry in _entries(checkpoint.parent) if re.fullmatch(pattern, entry.name)]
+    return sorted({*companions, *([checkpoint] if checkpoint.exists() else [])})
+
+
+def tf_prefix(checkpoint: Path) -> Path:
+    """A TensorFlow checkpoint's prefix, given that or one of its files."""
+    if index_of(checkpoint).is_file():
+        return checkpoint
+    return checkpoint.with_name(_TF_COMPANION.sub("", checkpoint.name).removesuffix(".index"))
+
+
+def _models_in(folder: Path, depth: int) -> list[tuple[str, Path]]:
+    found: list[tuple[str, Path]] = []
+    for entry in _entries(folder):
+        if not entry.is_dir():
+            if _is_model_file(entry):
+                found.append((name_of(entry), entry))
+        elif is_bundle(entry) or _kind(entry) is not Kind.FOLDER or _is_half_a_saved_model(entry):
+            found.append((entry.name, entry))
+        elif latest := _latest_tf_checkpoint(entry):
+            found.append((entry.name, latest))
+        elif depth > 1:
+            inner = _models_in(entry, depth - 1)
+            found.extend([(entry.name, inner[0][1])] if len(inner) == 1 else inner)
+    return found
+
+
+def _is_model_file(file: Path) -> bool:
+    shard = _KERAS_SHARD.fullmatch(file.name)
+    if _TF_COMPANION.search(file.name) or (shard and file.with_name(f"{shard[1]}.weights.json").is_file()):
+        return False
+    return file.suffix.lower() in MODEL_SUFFIXES or _kind(file) in CHECKPOINTS
+
+
+def _is_half_a_saved_model(folder: Path) -> bool:
+    has_variables = index_of(folder / "variables" / "variables").is_file()
+    return has_variables and not any((folder / name).exists() for name in SAVED_MODEL_FILES)
+
+
+def _is_training_folder(folder: Path) -> bool:
+    return _latest_tf_checkpoint(folder) is not None or _is_half_a_saved_model(folder)
+
+
+def _latest_tf_checkpoint(folder: Path) -> Path | None:
+    """The one that TensorFlow's `checkpoint` file names, if the folder holds nothing but such checkpoints."""
+    try:
+        if not (folder / "checkpoint").is_file():
+            return None
+        with (folder / "checkpoint").open("rb") as file:
+            latest = re.match(rb'model_checkpoint_path: *"(?:.*[/\\])?(.+)"', file.read(4096))
+    except OSError:
+        return None
+    others = [entry for entry in _entries(folder) if entry.suffix != ".index" and _is_model_file(entry)]
+    if latest is None or others:
+        return None
+    index = index_of(folder / latest[1].decode("unicode_escape", "replace").encode("latin-1").decode(errors="replace"))
+    return index if index.is_file() else None
+
+
+def _long_name(checkpoint: Path, root: Path) -> str:
+    return "-".join(checkpoint.relative_to(root).parts)
+
+
+def _files_under(folder: Path, depth: int) -> list[Path]:
+    files = []
+    for entry in _entries(folder):
+        if entry.is_file():
+            files.append(entry)
+        elif depth:
+            files.extend(_files_under(entry, depth - 1))
+    return files
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return sorted(entry for entry in folder.iterdir() if not _TEMPORARY.search(entry.name))
+    except OSError:
+        return []
+
+
+def _kind(path: Path) -> Kind:
+    try:
+        return kind_of(path)
+    except OSError:
+        return Kind.UNKNOWN

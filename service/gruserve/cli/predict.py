@@ -1,0 +1,85 @@
+"""`gruserve predict`: scores a CSV file, with no server."""
+
+import argparse
+import csv
+import logging
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gruserve.cli.options import add_reading_options, reading_options
+from gruserve.errors import Refusal
+
+if TYPE_CHECKING:
+    from gruserve.library import Model
+
+DECIMAL_MARKS = {"point": ".", "comma": ","}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", type=Path, metavar="SOURCE", help="a checkpoint or a bundle")
+    add("file", type=Path, metavar="FILE.csv", help="one frame, or one text, on each row; - for standard input")
+    add("--output", type=Path, metavar="FILE", help="where to write the scores (default: standard output)")
+    add("--id", metavar="COLUMN", help="the column that tells series apart; their rows may be interleaved")
+    add("--keep", type=_names, action="extend", default=[], metavar="A,B", help="columns to copy to the output")
+    add("--columns", type=_names, default=[], metavar="A,B", help="the model's columns, in the model's order")
+    add("--window", type=_count, metavar="N", help="answer on the last N rows (default: model.toml's; 0 for none)")
+    add("--last", action="store_true", help="write only the last answer of each series")
+    add("--decimal", choices=DECIMAL_MARKS, help="the file's decimal mark, if its numbers don't show it")
+    add("--header-line", type=_count, metavar="N", help="the header's line, if it can't be found; 0 for none")
+    add("--encoding", help="the file's encoding, if it is not UTF-8, UTF-16 or Windows-1252")
+    add("--device", default="auto", metavar="auto|cpu|cuda[:N]", help="where the model runs (default: auto)")
+    add_reading_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from gruserve.scoring.job import STANDARD_INPUT, Job, score_file
+    from gruserve.scoring.table import Dialect
+
+    logging.basicConfig(format="gruserve: %(message)s", level=logging.WARNING)
+    if arguments.file != STANDARD_INPUT and not os.access(arguments.file, os.R_OK):
+        raise Refusal(f"{arguments.file} does not exist, or can't be read")
+    job = Job(
+        file=arguments.file,
+        output=arguments.output,
+        id_column=arguments.id,
+        keep=arguments.keep,
+        columns=arguments.columns,
+        window=arguments.window,
+        last=arguments.last,
+        encoding=arguments.encoding,
+        dialect=Dialect(DECIMAL_MARKS.get(arguments.decimal), arguments.header_line),
+    )
+    try:
+        score_file(_load(arguments), job)
+    except BrokenPipeError:
+        # The reader, such as `head`, has enough. Python would complain again as it flushes on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _load(arguments: argparse.Namespace) -> "Model":
+    from gruserve.library import load
+
+    options = reading_options(arguments)
+    if not any(value for name, value in options.items() if name != "allow_code"):
+        return load(arguments.source, device=arguments.device, allow_code=arguments.allow_code)
+    from gruserve.conversion.convert import convert_checkpoint
+
+    with tempfile.TemporaryDirectory(prefix="gruserve-") as folder:
+        report = convert_checkpoint(arguments.source, Path(folder, "bundle"), **options)
+        for warning in report.warnings:
+            logging.warning("%s", warning)
+        return load(report.folder, device=arguments.device)
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in next(csv.reader([text.replace("\n", " ")], skipinitialspace=True), [])]
+
+
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and len(text) < 10):
+        raise argparse.ArgumentTypeError(f"expected a whole number from 0 up, but got {text!r}")
+    return int(text)

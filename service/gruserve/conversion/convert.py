@@ -1,0 +1,206 @@
+"""Checkpoint in, checked bundle out."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from gruserve.bundle import (
+    CUDA_GRAPH,
+    FORMAT_VERSION,
+    KERAS_MODEL,
+    ONNX_GRAPH,
+    PROBES,
+    SAVED_MODEL,
+    Manifest,
+    is_bundle,
+    write_manifest,
+)
+from gruserve.bundle.processing import Processing
+from gruserve.conversion.exporters.keras import open_keras, write_keras
+from gruserve.conversion.exporters.onnx import to_program
+from gruserve.conversion.frameworks import Framework, require, require_installed
+from gruserve.conversion.graph.canonical import CanonicalModel
+from gruserve.conversion.graph.program import Program
+from gruserve.conversion.importers.detect import import_checkpoint
+from gruserve.conversion.importers.keras.build import build_model
+from gruserve.conversion.importers.request import Request
+from gruserve.conversion.importers.tensorflow.hook import saved_model_fallback
+from gruserve.conversion.verify.checks import Check, Proof
+from gruserve.conversion.worker import run_with_frameworks
+from gruserve.errors import NotOnnx, Refusal
+from gruserve.processing.model_toml import ModelToml, read_model_toml
+from gruserve.processing.resolve import resolve
+
+FORMATS = ("onnx", "savedmodel", "keras")
+VERSION_LENGTH = 16
+
+StrPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a conversion wrote, what it compared, and what the caller should know about the model."""
+
+    folder: Path
+    version: str
+    checks: tuple[Check, ...]
+    warnings: tuple[str, ...]
+
+
+def convert_checkpoint(
+    source: StrPath,
+    output: StrPath,
+    *,
+    architecture: StrPath | None = None,
+    custom_objects: StrPath | None = None,
+    formats: Sequence[str] = (),
+    inputs: Sequence[str] = (),
+    outputs: Sequence[str] = (),
+    state_pairs: Sequence[tuple[str, str]] = (),
+    allow_code: bool = False,
+) -> Report:
+    """Converts a checkpoint to a bundle in the folder `output`, or raises Refusal and leaves nothing behind.
+
+    The arguments are those of `gruserve convert`, and win over a `model.toml` beside the checkpoint.
+    """
+    source, output = Path(source), Path(output)
+    for name in formats:
+        if name not in FORMATS:
+            raise Refusal(f"{name!r} is not a format; choose from {', '.join(FORMATS)}")
+        if name != "onnx":
+            require_installed(Framework.TENSORFLOW, f"--format {name}")
+    if is_bundle(source):
+        raise Refusal(f"{source} is a bundle already; give the checkpoint that it was made from")
+    toml = read_model_toml(source, allow_code=allow_code)
+    file, function = _split_architecture(architecture or toml.options.architecture)
+    request = Request(
+        source,
+        file,
+        function,
+        Path(custom_objects) if custom_objects else toml.options.custom_objects,
+        tuple(inputs or toml.options.inputs),
+        tuple(outputs or toml.options.outputs),
+        tuple(state_pairs or toml.options.state_pairs),
+    )
+    with _staged(output) as folder:
+        manifest, checks = run_with_frameworks(partial(_write_bundle, request, toml, tuple(formats), folder))
+    return Report(output, manifest.version, tuple(checks), manifest.warnings)
+
+
+def _split_architecture(given: StrPath | None) -> tuple[Path | None, str | None]:
+    if given is None:
+        return None, None
+    file, _, function = os.fspath(given).rpartition(":")
+    if file.endswith(".py"):
+        return Path(file), function
+    if os.fspath(given).endswith(".py"):
+        raise Refusal(f"name the function that makes the model, as in --architecture {given}:build")
+    return Path(given), None
+
+
+@contextmanager
+def _staged(output: Path) -> Iterator[Path]:
+    """A folder that takes the place of `output` only if all goes well."""
+    try:
+        output = output.resolve()
+        if output.exists() and not is_bundle(output) and (not output.is_dir() or any(output.iterdir())):
+            raise Refusal(f"{output} exists and is not a bundle, so it is left alone; choose a new or empty folder")
+        nearest = next(parent for parent in output.parents if parent.exists())
+        with tempfile.TemporaryDirectory(prefix=".converting-", dir=nearest) as staging:
+            new, old = Path(staging, "new"), Path(staging, "old")
+            new.mkdir()
+            yield new
+            output.parent.mkdir(parents=True, exist_ok=True)
+            if output.exists():
+                _keep_other_files(output, new)
+                output.rename(old)
+            new.rename(output)
+    except OSError as error:
+        raise Refusal(f"{output} can't be written ({error.strerror or error}); choose another --output") from error
+
+
+def _keep_other_files(old: Path, new: Path) -> None:
+    ours = {ONNX_GRAPH, CUDA_GRAPH, SAVED_MODEL, KERAS_MODEL} | {entry.name for entry in new.iterdir()}
+    for entry in old.iterdir():
+        if entry.name not in ours:
+            (shutil.copytree if entry.is_dir() else shutil.copy2)(entry, new / entry.name)
+
+
+def _write_bundle(
+    request: Request, toml: ModelToml, formats: tuple[str, ...], folder: Path
+) -> tuple[Manifest, list[Check]]:
+    imported = import_checkpoint(request)
+    if isinstance(imported.model, Program):
+        model, program = None, imported.model
+    else:
+        try:
+            model = build_model(imported.model, request)
+            program = to_program(model)
+        except NotOnnx as reason:
+            note = f"{reason}, so the bundle holds a SavedModel, and serving it needs the tensorflow extra"
+            model, (program, references) = None, saved_model_fallback(request, imported.model)
+            references = imported.references or references
+            imported = replace(imported, references=references, warnings=(*imported.warnings, note))
+    _check_formats(formats, program, model)
+    processing = resolve(toml, program.signature, model.vectorizers if model else {})
+
+    program.write(folder)
+    main = folder / (ONNX_GRAPH if program.runtime == "onnx" else SAVED_MODEL)
+    proof = Proof(program, model.graph if model else None, imported.references, main)
+    if (folder / CUDA_GRAPH).exists():
+        proof.check_export(folder / CUDA_GRAPH)
+    if "savedmodel" in formats and program.runtime == "onnx":
+        from gruserve.conversion.exporters.savedmodel.writer import write_saved_model
+
+        write_saved_model(main, program.signature, folder / SAVED_MODEL)
+        proof.check_export(folder / SAVED_MODEL)
+    if "keras" in formats and model:
+        write_keras(folder / KERAS_MODEL, model.graph)
+        proof.check_function(KERAS_MODEL, open_keras(folder / KERAS_MODEL))
+
+    probes = {f"in{i}": x for i, x in enumerate(proof.inputs)}
+    for i, (tensor, y) in enumerate(zip(program.signature.outputs, proof.expected, strict=True)):
+        probes[f"out{i}"] = y.astype(tensor.dtype)
+    np.savez(folder / PROBES, allow_pickle=False, **probes)
+    manifest = Manifest(
+        format_version=FORMAT_VERSION,
+        version=_version(program, processing),
+        origin=imported.origin,
+        signature=program.signature,
+        layers=program.layers,
+        weight_count=program.weight_count,
+        lookup_weight_count=program.lookup_weight_count,
+        tolerance=proof.bound,
+        runtime=program.runtime,
+        cuda_graph=(folder / CUDA_GRAPH).exists(),
+        processing=processing,
+        warnings=tuple(dict.fromkeys(imported.warnings + (model.warnings if model else ()))),
+    )
+    write_manifest(folder, manifest)
+    return manifest, proof.checks
+
+
+def _check_formats(formats: tuple[str, ...], program: Program, model: CanonicalModel | None) -> None:
+    if "onnx" in formats and program.runtime != "onnx":
+        raise Refusal("--format onnx is not possible: ONNX can't express this model's complex numbers; use savedmodel")
+    if "keras" in formats and model is None:
+        raise Refusal(
+            "--format keras is not possible: this model is a foreign graph, not Keras layers; use onnx or savedmodel"
+        )
+    if set(formats) - {"onnx"}:
+        require(Framework.TENSORFLOW, "exporting a SavedModel or a Keras model")
+
+
+def _version(program: Program, processing: Processing) -> str:
+    """The default window only chooses among a version's answers."""
+    around = msgspec.json.encode(msgspec.structs.replace(processing, window=None))
+    return hashlib.sha256(program.digest.encode() + around).hexdigest()[:VERSION_LENGTH]

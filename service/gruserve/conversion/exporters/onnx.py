@@ -1,0 +1,155 @@
+"""From a canonical model to its ONNX graphs and their signature."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec import structs
+
+from gruserve.bundle import CUDA_GRAPH, ONNX_GRAPH, Axis, Layer, Pace, Signature, Tensor, next_name
+from gruserve.conversion.exporters.onnx_file import write_onnx
+from gruserve.conversion.graph.canonical import CanonicalModel
+from gruserve.conversion.graph.core import Graph, Node, Value
+from gruserve.conversion.graph.digest import arrays_in, digest
+from gruserve.conversion.graph.frames import progress, streamed
+from gruserve.conversion.graph.lowering import LooksAhead, Lowering, Wire
+from gruserve.conversion.graph.program import Program
+from gruserve.conversion.graph.shapes import BATCH, Length, is_timed
+from gruserve.conversion.ops.distributed import Distributed
+from gruserve.conversion.ops.embedding import Embedding
+from gruserve.conversion.ops.recurrent.cell import Cell
+from gruserve.conversion.ops.recurrent.op import Recurrent
+
+
+@dataclass(frozen=True)
+class _Lowered:
+    b: Lowering
+    results: dict[str, str]
+
+
+def to_program(model: CanonicalModel) -> Program:
+    graph = model.graph
+    why_not = _why_not_streaming(model)
+    try:
+        lowered = _lower(graph, streams=why_not is None)
+    except LooksAhead as reason:
+        why_not, lowered = str(reason), _lower(graph, streams=False)
+    nodes = _all_nodes(graph)
+    lengths = {dim for _, node in nodes for value in node.outputs for dim in value.shape if isinstance(dim, Length)}
+    signature = Signature(
+        tuple(_input(model, name, value, lengths) for name, value in graph.inputs.items()),
+        tuple(_output(lowered.b, name, value) for name, value in graph.outputs.items()),
+        tuple(lowered.b.states),
+        why_not,
+    )
+    cells = [(layer, node.op.cell) for layer, node in nodes if isinstance(node.op, Recurrent)]
+
+    def write(folder: Path) -> None:
+        write_onnx(folder / ONNX_GRAPH, lowered.b, lowered.results, signature)
+        if any(cell.fuses and cell.why_not_cudnn for _, cell in cells):
+            for_cuda = _lower(graph, streams=signature.streams, for_cuda=True)
+            write_onnx(folder / CUDA_GRAPH, for_cuda.b, for_cuda.results, signature)
+
+    tables = {id(node.op.table): node.op.table.size for _, node in nodes if isinstance(node.op, Embedding)}
+    others = sum(array.size for array in arrays_in(graph) if id(array) not in tables)
+    lookups = sum(tables.values())
+    return Program(
+        signature, _layers(model, cells), digest(graph), others + lookups, write, lookup_weight_count=lookups
+    )
+
+
+def _all_nodes(graph: Graph, outer: str = "") -> list[tuple[str, Node]]:
+    found = []
+    for node in graph.nodes:
+        found.append((outer or node.layer, node))
+        found += _all_nodes(node.op.graph, outer or node.layer) if isinstance(node.op, Distributed) else []
+    return found
+
+
+def _layers(model: CanonicalModel, cells: list[tuple[str, Cell]]) -> tuple[Layer, ...]:
+    reasons: dict[str, str | None] = {}
+    for layer, cell in cells:
+        reasons[layer] = reasons.get(layer) or cell.why_not_cudnn
+    return tuple(Layer(name, kind, name in reasons, reasons.get(name)) for name, kind in model.layers.items())
+
+
+def _why_not_streaming(model: CanonicalModel) -> str | None:
+    """The reasons that no single op can see."""
+    graph = model.graph
+    if model.vectorizers:
+        return "its text is split and padded as a whole"
+    if not any(value.type.time_axes for value in graph.inputs.values()):
+        for name, (axis, layer) in model.fixed_frames.items():
+            return f"layer {layer!r} needs exactly {graph.inputs[name].shape[axis]} frames at once"
+        return "none of its inputs has a time axis of free length"
+    return None
+
+
+def _check_causal(graph: Graph) -> None:
+    """A summary of the stream so far changes with every frame, so no frame may be made from one."""
+    summaries: set[Value] = set()
+    for node in graph.nodes:
+        timed = any(operand.type.time_axes for operand in node.operands)
+        for value in node.outputs:
+            if value.type.time_axes and summaries.intersection(node.operands):
+                raise LooksAhead(f"layer {node.layer!r} makes each frame from a summary of the whole sequence")
+            if len(value.type.time_axes) > 1:
+                raise LooksAhead(f"layer {node.layer!r} relates every frame to every other")
+            if not value.type.time_axes and (timed or summaries.intersection(node.operands)):
+                summaries.add(value)
+    if any(len(value.type.time_axes) > 1 for value in graph.inputs.values()):
+        raise LooksAhead("an input has two time axes")
+
+
+def _lower(graph: Graph, *, streams: bool, for_cuda: bool = False) -> _Lowered:
+    b = Lowering([*graph.inputs, *graph.outputs], streams=streams, for_cuda=for_cuda)
+    for name, value in graph.inputs.items():
+        for axis in value.type.time_axes:
+            dim = value.shape[axis]
+            assert isinstance(dim, Length)
+            b.timed_inputs.setdefault(dim.sources[0], Wire(name, value.type))
+    try:
+        results = dict(zip(graph.outputs, b.run(graph, list(graph.inputs)), strict=True))
+    except LooksAhead as reason:
+        raise LooksAhead(f"layer {b.layer!r} {reason}") from None
+    if streams:
+        _check_causal(graph)
+    for name, value in graph.outputs.items():
+        for axis, dim in enumerate(value.shape):
+            if (length := streamed(b, dim)) and not length.is_whole:
+                results[name] = b.op("Slice", results[name], b.ints(0), progress(b, length).longest, b.ints(axis))
+    return _Lowered(b, results | {next_name(state.name): b.carried[state.name] for state in b.states})
+
+
+def _tensor(name: str, value: Value) -> Tensor:
+    shape: list[Axis] = []
+    clock = 0
+    for dim in value.shape:
+        if isinstance(dim, Length) and is_timed(dim) and "time" not in shape:
+            shape.append("time")
+            clock = dim.sources[0][0]
+        else:
+            shape.append("batch" if dim is BATCH else dim if isinstance(dim, int) else "any")
+    return Tensor(name, value.dtype, tuple(shape), clock)  # type: ignore[arg-type]
+
+
+def _input(model: CanonicalModel, name: str, value: Value, lengths: set[Length]) -> Tensor:
+    graph = model.graph
+    own = [dim.sources for dim in value.shape if isinstance(dim, Length) and is_timed(dim)]
+    needed = [length.first for length in lengths if length.sources in own]
+    vocabulary = graph.vocabulary(value)
+    frame_axis = model.fixed_frames[name][0] if name in model.fixed_frames else None
+    no_time = not model.fixed_frames and not any(each.type.time_axes for each in graph.inputs.values())
+    if no_time and value.shape[0] is BATCH and value.rank >= (2 if vocabulary else 3):
+        frame_axis = 1
+    return structs.replace(
+        _tensor(name, value), min_frames=max([1, *needed]), vocabulary=vocabulary, frame_axis=frame_axis
+    )
+
+
+def _output(b: Lowering, name: str, value: Value) -> Tensor:
+    tensor = _tensor(name, value)
+    for dim in value.shape:
+        if (length := streamed(b, dim)) and not length.is_whole:
+            counter, _ = b.counters[length.sources[0]]
+            return structs.replace(tensor, pace=Pace(counter, length.first, length.stride))
+    return tensor

@@ -1,0 +1,83 @@
+"""Hands a checkpoint to the importer of its format. Importers load only when they are needed."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from gruserve.checkpoints.content import SAVED_MODEL_FILES, Kind, index_of, kind_of
+from gruserve.checkpoints.discovery import checkpoints_in, tf_prefix
+from gruserve.conversion.importers.request import Imported, Request
+from gruserve.errors import Refusal
+
+_FORMATS = "give a Keras, TensorFlow, ONNX or PyTorch checkpoint"
+_COPY_AGAIN = "copy or download the checkpoint again"
+_WAYS_OUT = {
+    Kind.EMPTY: _COPY_AGAIN,
+    Kind.ZEROS: _COPY_AGAIN,
+    Kind.BROKEN_ZIP: _COPY_AGAIN,
+    Kind.LFS_POINTER: "fetch the real file with `git lfs pull`",
+    Kind.HTML: "download the raw file instead of the page that shows it",
+    Kind.TFLITE: "give the Keras model or SavedModel that it was made from",
+    Kind.PICKLE: "opening one can run code, so save the model with model.save(), or with torch.save(state_dict)",
+    Kind.NUMPY: "put the arrays into their model, and save that",
+    Kind.ARCHITECTURE: "give the weights file as the source, and this file as --architecture",
+    Kind.ZIP: "unpack it, and give the checkpoint inside",
+    Kind.COMPRESSED: "unpack it, and give the checkpoint inside",
+}
+
+
+def import_checkpoint(request: Request) -> Imported:
+    try:
+        source = _locate(request.source)
+        kind = kind_of(source)
+    except OSError as error:
+        raise Refusal(
+            f"{request.source} can't be read ({error.strerror}); check the path and its permissions"
+        ) from error
+    request = replace(request, source=source)
+    match kind:
+        case Kind.HDF5 | Kind.KERAS_ZIP | Kind.KERAS_FOLDER | Kind.KERAS_SHARDS:
+            from gruserve.conversion.importers.keras.files import import_keras_file
+
+            return import_keras_file(request, kind)
+        case Kind.SAVED_MODEL:
+            from gruserve.conversion.importers.tensorflow.saved_model import import_saved_model
+
+            return import_saved_model(request)
+        case Kind.TF_CHECKPOINT:
+            from gruserve.conversion.importers.tensorflow.checkpoint import import_tf_checkpoint
+
+            return import_tf_checkpoint(request)
+        case Kind.FROZEN_GRAPH:
+            from gruserve.conversion.importers.graphs.importer import import_frozen_graph
+
+            return import_frozen_graph(request)
+        case Kind.ONNX:
+            from gruserve.conversion.importers.onnx.importer import import_onnx
+
+            return import_onnx(request)
+        case Kind.TORCH | Kind.SAFETENSORS:
+            from gruserve.conversion.importers.torch.importer import import_torch
+
+            return import_torch(request)
+        case Kind.MISSING:
+            raise Refusal(f"{source} does not exist; {_FORMATS}")
+    raise Refusal(f"{source} is {kind.value}, not a checkpoint that can be read; {_WAYS_OUT.get(kind, _FORMATS)}")
+
+
+def _locate(source: Path) -> Path:
+    """The checkpoint that `source` means: the only one in a folder, or the one that a file is a part of."""
+    if source.name in SAVED_MODEL_FILES and source.is_file() and kind_of(source) is not Kind.FROZEN_GRAPH:
+        return source.parent
+    if not source.is_dir():
+        prefix = tf_prefix(source)
+        is_part = index_of(prefix).is_file() and kind_of(index_of(prefix)) is Kind.TF_CHECKPOINT
+        return prefix if is_part and not prefix.exists() else source
+    if kind_of(source) is Kind.FOLDER and index_of(source / "variables" / "variables").is_file():
+        raise Refusal(f"{source} is a SavedModel that lacks its saved_model.pb; {_COPY_AGAIN}")
+    found = checkpoints_in(source)
+    if not found:
+        raise Refusal(f"{source} is a folder that holds no checkpoint; {_FORMATS}")
+    if len(found) > 1:
+        names = ", ".join(str(checkpoint.relative_to(source)) for checkpoint in found[:8])
+        raise Refusal(f"{source} is a folder of {len(found)} checkpoints ({names}); give one of them")
+    return source if found == [source] else _locate(found[0])

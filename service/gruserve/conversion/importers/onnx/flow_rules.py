@@ -1,0 +1,315 @@
+"""How each ONNX operator moves the axes of its inputs. Every rule has the shapes of a real run to go by."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from onnx import GraphProto, NodeProto
+
+from gruserve.conversion.importers.onnx.flow import MEASURES, Factor, Flow, Place, Track, Tracks, Use
+from gruserve.conversion.importers.onnx.recurrences import Recurrence, recurrence_of
+from gruserve.conversion.importers.onnx.regroup import regroup
+from gruserve.conversion.importers.onnx.runtime import Trace
+from gruserve.conversion.onnx.edit import attributes, reads, slot
+
+_TO_THE_END = 2**30
+
+
+@dataclass(frozen=True)
+class Call:
+    flow: Flow
+    node: NodeProto
+    settings: dict[str, Any]
+    output: str
+
+    @property
+    def first(self) -> list[Track]:
+        return list(self.flow.of(self.node.input[0]))
+
+    @property
+    def before(self) -> tuple[int, ...]:
+        return self.flow.shape(self.node.input[0])
+
+    @property
+    def after(self) -> tuple[int, ...]:
+        return self.flow.shape(self.output)
+
+    def axis(self, default: int) -> int:
+        return int(self.settings.get("axis", default) % len(self.before))
+
+    def numbers(self, setting: str, index: int) -> list[int]:
+        """A list that is an attribute in older opsets, and an input in newer ones."""
+        seen = self.flow.trace.get(slot(self.node.input, index))
+        return list(
+            self.settings.get(setting, [] if seen is None or seen.value is None else seen.value.ravel().tolist())
+        )
+
+    def note(self, use: Use, *tracks: Track) -> None:
+        self.flow.note(self.node, use, *tracks)
+
+    def resized(self, axis: int, use: Use) -> Track:
+        track = self.first[axis]
+        self.note(use, track)
+        roots = [factor.root for factor in track if factor.root]
+        return (Factor(self.after[axis], roots[0], Place(self.output, axis)),) if roots else ()
+
+
+def follow(graph: GraphProto, trace: Trace) -> Flow:
+    flow = Flow(graph, trace)
+    for name in (value.name for value in graph.input):
+        places = [Place(name, axis) for axis in range(len(flow.shape(name)))]
+        flow.tracks[name] = tuple((Factor(flow.shape(name)[place.axis], place, place),) for place in places)
+    for node in graph.node:
+        if node.op_type in MEASURES or flow.data.isdisjoint(node.output):
+            continue
+        if recurrence := recurrence_of(node, trace):
+            _recur(flow, node, recurrence)
+            continue
+        rule = _RULES.get(node.op_type, _unknown) if node.domain in ("", "ai.onnx") else _unknown
+        for output in (name for name in node.output if name in trace):
+            call = Call(flow, node, attributes(node), output)
+            try:
+                tracks = rule(call)
+            except (LookupError, ValueError, ZeroDivisionError):
+                # A form that the rule doesn't foresee, such as a scalar or an empty tensor.
+                tracks = _unknown(call)
+            flow.tracks[output] = tuple(tracks if len(tracks) == len(call.after) else _unknown(call))
+    return flow
+
+
+def _recur(flow: Flow, node: NodeProto, recurrence: Recurrence) -> None:
+    sequences = [flow.of(name) for name in recurrence.sequences]
+    time = flow.align(tracks[0] for tracks in sequences)
+    axis = recurrence.state_batch_axis
+    starts = [flow.of(slot(node.input, index))[axis : axis + 1] for index, _ in recurrence.carried]
+    lengths = [flow.of(slot(node.input, 4))] if recurrence.fused else []
+    rows = flow.align(tracks[0] for tracks in [each[1:2] for each in sequences] + starts + lengths if tracks)
+    row_count = math.prod(factor.size for factor in rows)
+
+    def assign(index: int, placed: dict[int, Track]) -> None:
+        name = slot(node.output, index)
+        sizes = enumerate(flow.shape(name))
+        flow.tracks[name] = tuple(
+            track if (track := placed.get(at, ())) is not rows or size == row_count else () for at, size in sizes
+        )
+
+    for index in recurrence.stacked:
+        assign(index, {0: time, axis + 1: rows})
+    for _, index in recurrence.carried:
+        assign(index, {axis: rows})
+    if not recurrence.reads_every_frame:
+        flow.note(node, Use.TIES, time)
+    if flow.is_live(node):
+        flow.recurrences.append((node, recurrence))
+
+
+def _broadcast(flow: Flow, operands: list[tuple[Tracks, tuple[int, ...]]], shape: tuple[int, ...]) -> list[Track]:
+    return [
+        flow.align(tracks[axis] for tracks, sizes in operands if len(sizes) >= -axis and sizes[axis] == shape[axis])
+        for axis in range(-len(shape), 0)
+    ]
+
+
+def _elementwise(call: Call) -> list[Track]:
+    return _broadcast(call.flow, [(call.flow.of(name), call.flow.shape(name)) for name in call.node.input], call.after)
+
+
+def _scale(call: Call) -> list[Track]:
+    """A mean over frames may have been folded into a sum and a constant."""
+    flow = call.flow
+    for seen in (flow.trace[name] for name in call.node.input if name not in flow.sized):
+        if seen.dtype.kind == "f" and seen.fill and seen.fill != 1:
+            for node, root, _ in list(flow.uses):
+                length = flow.shape(root.tensor)[root.axis]
+                folded = any(math.isclose(seen.fill, length**power, rel_tol=1e-5) for power in (1, -1, 0.5, -0.5))
+                if folded and node.op_type in ("ReduceSum", "ReduceSumSquare", "ReduceL1", "ReduceL2"):
+                    call.note(Use.TIES, (Factor(length, root),))
+    return _elementwise(call)
+
+
+def _first_only(call: Call) -> list[Track]:
+    return _broadcast(call.flow, [(tuple(call.first), call.before)], call.after)
+
+
+def _mixing(axes: Callable[[Call], slice]) -> Callable[[Call], list[Track]]:
+    def rule(call: Call) -> list[Track]:
+        call.note(Use.MIXES, *call.first[axes(call)])
+        return _first_only(call)
+
+    return rule
+
+
+def _one_axis(axis: int) -> slice:
+    return slice(axis, axis + 1 or None)
+
+
+def _transpose(call: Call) -> list[Track]:
+    return [call.first[axis] for axis in call.settings.get("perm", reversed(range(len(call.before))))]
+
+
+def _reshape(call: Call) -> list[Track]:
+    tracks, lost = regroup(tuple(call.first), call.before, call.after)
+    call.note(Use.TIES, lost)
+    return tracks
+
+
+def _squeeze(call: Call) -> list[Track]:
+    named = {axis % len(call.before) for axis in call.numbers("axes", 1)}
+    gone = named or {axis for axis, size in enumerate(call.before) if size == 1}
+    call.note(Use.TIES, *(call.first[axis] for axis in gone))
+    return [track for axis, track in enumerate(call.first) if axis not in gone]
+
+
+def _unsqueeze(call: Call) -> list[Track]:
+    tracks = call.first
+    for axis in sorted(axis % len(call.after) for axis in call.numbers("axes", 1)):
+        tracks.insert(axis, ())
+    return tracks
+
+
+def _matmul(call: Call) -> list[Track]:
+    flow, (left, right) = call.flow, (list(call.flow.of(name)) for name in call.node.input[:2])
+    left = left[::-1] if call.settings.get("transA") else left
+    right = right[::-1] if call.settings.get("transB") else right
+    call.note(Use.MIXES, flow.align([left[-1], right[-2:][0]]))
+    inner = left[-2:-1] + right[-2:][1:]
+    stacks = [(flow.of(name)[:-2], flow.shape(name)[:-2]) for name in call.node.input[:2]]
+    return _broadcast(flow, stacks, call.after[: len(call.after) - len(inner)]) + inner
+
+
+def _reduce(call: Call) -> list[Track]:
+    axes = [call.axis(0)] if call.node.op_type.startswith("Arg") else call.numbers("axes", 1)
+    everything = () if call.settings.get("noop_with_empty_axes") else range(len(call.before))
+    gone = {axis % len(call.before) for axis in axes or everything}
+    call.note(Use.MIXES, *(call.first[axis] for axis in gone))
+    kept = call.settings.get("keepdims", 1)
+    return [() if axis in gone else track for axis, track in enumerate(call.first) if kept or axis not in gone]
+
+
+def _concat(call: Call) -> list[Track]:
+    parts, joined = [call.flow.of(name) for name in call.node.input], call.axis(0)
+    tracks = [call.flow.align(part[axis] for part in parts if axis != joined) for axis in range(len(call.after))]
+    if len(parts) == 1:
+        return list(parts[0])
+    call.note(Use.MIXES, *(part[joined] for part in parts))
+    if roots := call.flow.groups(*(part[joined] for part in parts)):
+        tracks[joined] = (Factor(call.after[joined], roots[0], Place(call.output, joined)),)
+    return tracks
+
+
+def _one_element(index: int, length: int, constant: bool) -> Use:
+    if index == -1 or (index == length - 1 and not constant):
+        return Use.LAST
+    return Use.MIXES if index <= 0 or not constant else Use.TIES
+
+
+def _gather(call: Call) -> list[Track]:
+    flow, axis, indices = call.flow, call.axis(0), call.node.input[1]
+    constant, picked = indices not in flow.sized, list(flow.of(indices))
+    if indices in flow.data:
+        call.note(Use.MIXES, call.first[axis])
+        if len(picked) == 1 and flow.shape(indices)[0] == call.before[axis] and call.node.input[0] in flow.data:
+            picked = [flow.align([call.first[axis], picked[0]])]
+    elif math.prod(flow.shape(indices)) == 1:
+        call.note(_one_element(flow.trace[indices].fill, call.before[axis], constant), call.first[axis])
+    else:
+        call.note(Use.TIES if constant else Use.MIXES, call.first[axis])
+        if len(picked) == 1:
+            picked = [call.resized(axis, Use.MIXES)]
+    return call.first[:axis] + picked + call.first[axis + 1 :]
+
+
+def _slice(call: Call) -> list[Track]:
+    starts, ends, tracks = call.numbers("starts", 1), call.numbers("ends", 2), call.first
+    axes, steps = call.numbers("axes", 3) or range(len(starts)), call.numbers("steps", 4) or [1] * len(starts)
+    constant = call.flow.sized.isdisjoint(call.node.input[1:])
+    by_data = not call.flow.data.isdisjoint(call.node.input[1:])
+    for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
+        axis %= len(tracks)
+        length, open_end = call.before[axis], abs(end) >= _TO_THE_END or not constant
+        if call.after[axis] == length and open_end and not by_data and (start == 0 or step < 0 or not constant):
+            if step < 0:
+                call.note(Use.MIXES, tracks[axis])
+        elif call.after[axis] == 1 and not by_data and (open_end or end <= 1):
+            call.note(_one_element(start, length, constant), tracks[axis])
+            tracks[axis] = ()
+        else:
+            tracks[axis] = call.resized(axis, Use.MIXES if open_end or end < 0 else Use.TIES)
+    return tracks
+
+
+def _changed_axes(use: Use) -> Callable[[Call], list[Track]]:
+    def rule(call: Call) -> list[Track]:
+        changed = [old != new for old, new in zip(call.before, call.after, strict=True)]
+        return [call.resized(axis, use) if changed[axis] else track for axis, track in enumerate(call.first)]
+
+    return rule
+
+
+def _window(call: Call) -> list[Track]:
+    op, tracks = call.node.op_type, call.first
+    weights = call.flow.shape(slot(call.node.input, 1))[2:]
+    kernel = call.settings.get("kernel_shape") or weights or call.before[2:]
+    if op.startswith("Conv"):
+        call.note(Use.MIXES, tracks[1])
+        tracks[1] = ()
+    for axis, width in enumerate(kernel, 2):
+        if op.startswith("Global") or width > 1 or call.before[axis] != call.after[axis]:
+            covers_all = call.after[axis] == 1 and not op.startswith("Global")
+            resized = call.resized(axis, Use.TIES if covers_all else Use.MIXES)
+            tracks[axis] = resized if call.after[axis] > 1 else ()
+    return tracks
+
+
+def _unknown(call: Call) -> list[Track]:
+    """Guesses by size. Nothing is freed on such a guess, and probes check the rest."""
+    flow = call.flow
+    found = [
+        (axis, size, track)
+        for name in reads(call.node)
+        for axis, (size, track) in enumerate(zip(flow.shape(name), flow.of(name), strict=True))
+        if track
+    ]
+    call.note(Use.UNKNOWN, *(track for _, _, track in found))
+    tracks: list[Track] = []
+    for axis, size in enumerate(call.after):
+        fitting = [(at != axis, track) for at, length, track in found if length == size and track not in tracks]
+        tracks.append(min(fitting, key=lambda each: each[0])[1] if fitting else ())
+    return tracks
+
+
+_BY_RULE: dict[Callable[[Call], list[Track]], str] = {
+    _elementwise: (
+        "Add Sub Pow Mod Min Max Sum Mean Where Equal Less LessOrEqual Greater GreaterOrEqual And Or Xor PRelu"
+    ),
+    _scale: "Mul Div",
+    _first_only: (
+        "Abs Acos Acosh Asin Asinh Atan Atanh BatchNormalization Cast CastLike Ceil Celu Clip Cos Cosh "
+        "DequantizeLinear Dropout Elu Erf Exp Expand Floor Gelu HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu "
+        "Log Mish Neg Not QuantizeLinear Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign "
+        "Sqrt Swish Tan Tanh ThresholdedRelu"
+    ),
+    _mixing(lambda call: _one_axis(call.axis(-1))): "Softmax LogSoftmax Hardmax LpNormalization TopK",
+    _mixing(lambda call: slice(call.axis(-1), None)): "LayerNormalization RMSNormalization",
+    _mixing(lambda call: slice(1, None)): "InstanceNormalization GroupNormalization",
+    _mixing(lambda call: _one_axis(call.numbers("axis", 1)[0])): "CumSum",
+    _mixing(lambda call: _one_axis(call.settings.get("time_axis", 0))): "ReverseSequence",
+    _mixing(lambda call: slice(None)): "DynamicQuantizeLinear",
+    _transpose: "Transpose",
+    _reshape: "Reshape Flatten",
+    _squeeze: "Squeeze",
+    _unsqueeze: "Unsqueeze",
+    _matmul: "MatMul Gemm MatMulInteger",
+    _reduce: (
+        "ArgMax ArgMin ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd "
+        "ReduceSum ReduceSumSquare"
+    ),
+    _concat: "Concat",
+    _gather: "Gather",
+    _slice: "Slice",
+    _changed_axes(Use.MIXES): "Pad Tile",
+    _changed_axes(Use.TIES): "Split",
+    _window: "Conv ConvTranspose MaxPool AveragePool LpPool GlobalAveragePool GlobalMaxPool GlobalLpPool",
+}
+_RULES = {op: rule for rule, ops in _BY_RULE.items() for op in ops.split()}

@@ -1,0 +1,111 @@
+"""Replaces the constants in which an exporter wrote down the size of its example."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from onnx import ModelProto, NodeProto, numpy_helper
+
+from gruserve.conversion.importers.onnx.flow import Factor, Flow, Place, Track
+from gruserve.conversion.importers.onnx.recurrences import Recurrence
+from gruserve.conversion.onnx import edit
+
+_COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+
+
+def loosened(model: ModelProto, flow: Flow, free: Sequence[Place]) -> ModelProto:
+    """Only a candidate: the caller has to prove that it gives what `model` gives."""
+    model = edit.copy_of(model)
+    loosener = _Loosener(edit.Editor.of(model), flow, {flow.group(place) for place in free})
+    recurrences = {node.name: recurrence for node, recurrence in flow.recurrences}
+    for node in list(model.graph.node):
+        if node.name in recurrences:
+            loosener.recurrence(node, recurrences[node.name])
+        elif node.op_type == "Reshape":
+            loosener.reshape(node)
+        elif node.op_type == "Squeeze" and not node.attribute and not edit.slot(node.input, 1):
+            loosener.squeeze(node)
+    edit.tidy(model.graph)
+    return model
+
+
+def _pass_on(node: NodeProto, value: str) -> None:
+    node.op_type, node.input[:] = "Identity", [value]
+    del node.attribute[:]
+
+
+class _Loosener:
+    def __init__(self, editor: edit.Editor, flow: Flow, free: set[Place]) -> None:
+        self.editor, self.flow, self.free = editor, flow, free
+
+    def _is_free(self, factor: Factor) -> bool:
+        return factor.root is not None and self.flow.group(factor.root) in self.free
+
+    def _length(self, track: Track, size: int) -> int | str:
+        varying = [factor.like for factor in track if factor.like and self._is_free(factor)]
+        if not varying:
+            return size
+        length = self.editor.constant([math.prod(factor.size for factor in track if not self._is_free(factor))])
+        for place in varying:
+            length = self.editor.op("Mul", length, self.editor.length(*place))
+        return length
+
+    def reshape(self, node: NodeProto) -> None:
+        tracks, shape = self.flow.of(node.output[0]), self.flow.shape(node.output[0])
+        counts = [sum(map(self._is_free, sum(each, ()))) for each in (self.flow.of(node.input[0]), tracks)]
+        if not counts[0] == counts[1] > 0:
+            return
+        editor, before = self.editor, self.flow.of(node.input[0])
+        lengths = list(map(self._length, tracks, shape))
+        alone = [t for t in tracks if len(t) == 1 and t[0].size == 1 and self._is_free(t[0]) and t in before]
+        if not alone:
+            node.input[1] = editor.shape(*lengths)
+            return
+        # An axis of length 1 may have changed places, which only a Transpose can do for a longer one.
+        axis, source = tracks.index(alone[0]), editor.move_axis(node.input[0], len(before), before.index(alone[0]), 0)
+        reshaped = editor.op("Reshape", source, editor.shape(lengths.pop(axis), *lengths))
+        _pass_on(node, editor.move_axis(reshaped, len(shape), 0, axis))
+
+    def squeeze(self, node: NodeProto) -> None:
+        """With no axes named, it would also drop a batch of one row."""
+        if axes := [axis for axis, size in enumerate(self.flow.shape(node.input[0])) if size == 1]:
+            _pass_on(node, self.editor.squeeze(node.input[0], *axes))
+
+    def recurrence(self, node: NodeProto, recurrence: Recurrence) -> None:
+        editor, flow, sequence = self.editor, self.flow, recurrence.sequences[0]
+        frames, rows = (*flow.shape(sequence), 0)[:2]
+        axis = recurrence.state_batch_axis
+        for index, _ in recurrence.carried:
+            start = edit.slot(node.input, index)
+            shape = flow.shape(start)
+            if start not in flow.data and shape[axis : axis + 1] == (rows,):
+                lengths = (editor.length(sequence, 1) if at == axis else size for at, size in enumerate(shape))
+                one_row = editor.slice(start, 0, 1, axis)
+                if flow.trace[start].fill is not None:
+                    one_row = editor.constant(flow.trace[start].fill, flow.trace[start].dtype)
+                node.input[index] = editor.op("Expand", one_row, editor.shape(*lengths))
+        if recurrence.fused:
+            lengths_name = edit.slot(node.input, 4)
+            if lengths_name and lengths_name not in flow.data and flow.trace[lengths_name].fill == frames:
+                node.input[4] = ""
+        elif node.op_type == "Loop" and any(map(self._is_free, flow.of(sequence)[0])):
+            self._trip_count(node, frames, editor.length(sequence, 0))
+
+    def _trip_count(self, node: NodeProto, frames: int, length: str) -> None:
+        editor, flow, body = self.editor, self.flow, edit.subgraphs(node)[0]
+
+        def counted(name: str, value: np.ndarray | None) -> str:
+            if value is None or value.ndim > 1 or value.size != 1 or value.item() != frames:
+                return name
+            return editor.cast(length if value.ndim else editor.squeeze(length, 0), value.dtype)
+
+        values = {name: seen.value for name, seen in flow.trace.items() if name not in flow.sized}
+        node.input[:] = [counted(name, values.get(name)) for name in node.input]
+        values |= {tensor.name: numpy_helper.to_array(tensor) for tensor in body.initializer if len(tensor.dims) < 2}
+        makers = {name: child for child in body.node for name in child.output}
+        deciding = [body.output[0].name]
+        while deciding:
+            if child := makers.pop(deciding.pop(), None):
+                deciding += child.input
+                if child.op_type in (*_COMPARISONS, "Cast"):
+                    child.input[:] = [counted(name, values.get(name)) for name in child.input]

@@ -1,0 +1,217 @@
+"""Streams a graph that takes and gives its own state, once the user has named the pairs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+import numpy as np
+from onnx import ModelProto
+
+from gruserve.bundle import Array, next_name
+from gruserve.conversion.importers.onnx.bench import Bench
+from gruserve.conversion.importers.onnx.fit import Fitted, fit
+from gruserve.conversion.importers.onnx.ports import BATCH, TIME, Port, declare_ports
+from gruserve.conversion.importers.onnx.state import DoesNotStream, Stateful, add_state, check_streams
+from gruserve.conversion.importers.onnx.wrap import Along, scanned
+from gruserve.conversion.onnx import edit
+from gruserve.errors import Refusal
+
+Run = Callable[[list[Array]], list[Array]]
+_CLOCK = f"{TIME}0"
+
+
+@dataclass(frozen=True)
+class Paired:
+    """`from_zeros` turns a way to run the source into one that takes and gives what `fitted` does."""
+
+    fitted: Fitted
+    stateful: Stateful
+    from_zeros: Callable[[Run], Run]
+
+
+def pair_state(bench: Bench, model: ModelProto, declared: Sequence[Port], pairs: Sequence[tuple[str, str]]) -> Paired:
+    _check_names(model, pairs)
+    source = fit(bench, model, declared, free_time=False)
+    by_name = {port.name: port for port in source.inputs + source.outputs}
+    for taken, given in ((by_name[one], by_name[other]) for one, other in pairs):
+        if taken.dtype != given.dtype or taken.dims != given.dims or set(taken.dims) & set(source.sizes) - {BATCH}:
+            raise Refusal(
+                f"--state {taken.name}={given.name} pairs {taken.dtype} {list(taken.tensor().shape)} with "
+                f"{given.dtype} {list(given.tensor().shape)}; a state keeps one type and one fixed shape"
+            )
+    if source.clocks and source.why_not_batching:
+        raise Refusal(f"it can't stream with --state, as {source.why_not_batching}; export it with a free batch axis")
+    names = {name for pair in pairs for name in pair}
+    inputs, outputs = ([p for p in ports if p.name not in names] for ports in (source.inputs, source.outputs))
+    carried = [(by_name[taken], by_name[given]) for taken, given in pairs]
+    if source.clocks:
+        fitted = replace(source, inputs=inputs, outputs=outputs)
+        from_zeros = _OneCall(source, fitted).around
+    else:
+        stepper = _Stepper(source, inputs, outputs, carried)
+        fitted, carried, from_zeros = stepper.fitted, stepper.carried, stepper.around
+    stateful = _as_states(fitted, carried)
+    fitted = replace(fitted, model=_starting_from_zeros(stateful, fitted))
+    try:
+        check_streams(bench, fitted, stateful)
+    except DoesNotStream as error:
+        raise Refusal(f"it doesn't stream with these --state pairs: {error}; name every pair, or none") from None
+    return Paired(fitted, stateful, from_zeros)
+
+
+def likely_pairs(fitted: Fitted) -> str:
+    """Options that name each later output with the shape of a later input, where the length is fixed."""
+    unpaired, options = fitted.outputs[1:], []
+    for taken in [] if fitted.clocks else fitted.inputs[1:]:
+        if given := next((port for port in unpaired if (port.dims, port.dtype) == (taken.dims, taken.dtype)), None):
+            unpaired.remove(given)
+            options.append(f"--state {taken.name}={given.name}")
+    return " ".join(options)
+
+
+def _check_names(model: ModelProto, pairs: Sequence[tuple[str, str]]) -> None:
+    for side, values, names in zip(
+        ("input", "output"), (model.graph.input, model.graph.output), zip(*pairs, strict=True), strict=True
+    ):
+        known = [value.name for value in values]
+        for name in names:
+            if name not in known or names.count(name) > 1:
+                raise Refusal(f"--state IN=OUT must name each {side} once, and {name!r} isn't; they are: {known}")
+        if len(names) == len(known):
+            raise Refusal(f"--state names every {side}; leave out those that are not state")
+
+
+def _as_states(fitted: Fitted, carried: Sequence[tuple[Port, Port]]) -> Stateful:
+    model = edit.copy_of(fitted.model)
+    editor = edit.Editor.of(model)
+    inside = {port.name: editor.name("carried") for pair in carried for port in pair}
+    edit.rename(model.graph, inside)
+    declare_ports(model.graph.input, fitted.inputs)
+    declare_ports(model.graph.output, fitted.outputs)
+    editor, states = edit.Editor.of(model), []
+    for taken, given in carried:
+        axis, rank = taken.dims.index(BATCH), len(taken.dims)
+        state = add_state(editor, taken.name, taken.dtype, [dim for dim in taken.dims if isinstance(dim, int)])
+        editor.node("Identity", [editor.move_axis(state.name, rank, 0, axis)], [inside[taken.name]])
+        editor.node("Identity", [editor.move_axis(inside[given.name], rank, axis, 0)], [next_name(state.name)])
+        states.append(state)
+    edit.tidy(model.graph)
+    return Stateful(model, states)
+
+
+def _starting_from_zeros(stateful: Stateful, fitted: Fitted) -> ModelProto:
+    model = edit.copy_of(stateful.model)
+    editor, first = edit.Editor.of(model), fitted.inputs[0]
+    rows = editor.length(first.name, first.dims.index(BATCH))
+    for state in stateful.states:
+        editor.node("Expand", [editor.constant(0, state.dtype), editor.shape(rows, *state.dims[1:])], [state.name])
+    declare_ports(model.graph.input, fitted.inputs)
+    declare_ports(model.graph.output, fitted.outputs)
+    edit.tidy(model.graph)
+    return model
+
+
+@dataclass(frozen=True)
+class _OneCall:
+    """For a graph that takes any number of frames."""
+
+    source: Fitted
+    fitted: Fitted
+
+    def around(self, run: Run) -> Run:
+        def from_zeros(arrays: list[Array]) -> list[Array]:
+            feeds = {port.name: array for port, array in zip(self.fitted.inputs, arrays, strict=True)}
+            sizes = {BATCH: arrays[0].shape[self.fitted.inputs[0].dims.index(BATCH)]}
+            given = run(
+                [feeds[p.name] if p.name in feeds else np.zeros(p.shape(sizes), p.dtype) for p in self.source.inputs]
+            )
+            return [
+                array for port, array in zip(self.source.outputs, given, strict=True) if port in self.fitted.outputs
+            ]
+
+        return from_zeros
+
+
+class _Stepper:
+    """For a graph of fixed length: each call of it is one frame. If it can't batch, it is also run once per row.
+
+    Rows and frames take the axes of length 1 that the tensor has, first rows and then frames, or else new ones.
+    """
+
+    def __init__(self, source: Fitted, inputs: list[Port], outputs: list[Port], carried: list[tuple[Port, Port]]):
+        self.source, self.pairs = source, {taken.name: given.name for taken, given in carried}
+        self.batches = not source.why_not_batching
+        ports = [self._one_row(port) for port in (*inputs, *outputs)]
+        rows = {port.name: self._rows(port) for port in ports}
+        frames = {port.name: self._frames(rows[port.name].port) for port in ports}
+        taken, given = [frames[port.name] for port in inputs], [frames[port.name] for port in outputs]
+        model, self.carried = source.model, carried
+        if not self.batches:
+            self.carried = [(self._stacked(one), self._stacked(other)) for one, other in carried]
+            rows |= {port.name: Along(port, 0, False) for pair in self.carried for port in pair}
+            model = scanned(model, [rows[p.name] for p in source.inputs], [rows[p.name] for p in source.outputs])
+        self.fitted = Fitted(
+            scanned(model, taken, given, self.carried),
+            inputs=[each.port for each in taken],
+            outputs=[each.port for each in given],
+            sizes={BATCH: 2, _CLOCK: 3},
+        )
+
+    def _one_row(self, port: Port) -> Port:
+        dims = tuple(dim if dim == BATCH else self.source.sizes.get(str(dim), dim) for dim in port.dims)
+        if any(isinstance(dim, str) and dim != BATCH for dim in dims) or set(self.source.sizes) - {BATCH}:
+            raise Refusal(f"{port.name!r} has a free axis of unknown meaning; for --state, export it with fixed shapes")
+        return replace(port, dims=dims)
+
+    def _stacked(self, port: Port) -> Port:
+        return replace(port, dims=(BATCH, *port.dims))
+
+    def _rows(self, port: Port) -> Along:
+        if BATCH in port.dims:
+            return Along(port, port.dims.index(BATCH), True)
+        kept = port.dims[:1] == (1,)
+        return Along(replace(port, dims=(BATCH, *port.dims[kept:])), 0, kept)
+
+    def _frames(self, port: Port) -> Along:
+        dims, known = list(port.dims), self.source.frame_axes.get(port.name) if self.batches else None
+        # A last axis of length 1 is a feature, unless it is a lone token.
+        ones = [axis for axis, dim in enumerate(dims) if dim == 1 and (axis < len(dims) - 1 or port.vocabulary)]
+        axis = known if known is not None and dims[known] == 1 else ones[0] if ones else None
+        if axis is None:
+            dims.insert(dims.index(BATCH) + 1, _CLOCK)
+        else:
+            dims[axis] = _CLOCK
+        return Along(replace(port, dims=tuple(dims)), dims.index(_CLOCK), axis is not None)
+
+    def around(self, run: Run) -> Run:
+        source, fitted = self.source, self.fitted
+        rows_per_call = source.sizes.get(BATCH, 1)
+
+        def call(feeds: dict[str, Array]) -> dict[str, Array]:
+            """One row, repeated if the source needs several."""
+            arrays = [
+                np.broadcast_to(feeds[p.name].reshape(p.shape({BATCH: 1})), p.shape(source.sizes))
+                for p in source.inputs
+            ]
+            results = zip(source.outputs, run([array.copy() for array in arrays]), strict=True)
+            return {p.name: y.take([0], p.axis(BATCH)) if rows_per_call > 1 else y for p, y in results}
+
+        def from_zeros(arrays: list[Array]) -> list[Array]:
+            given = {p.name: _rows_then_frames(p, array) for p, array in zip(fitted.inputs, arrays, strict=True)}
+            rows, frames = next(iter(given.values())).shape[:2]
+            outputs = [np.zeros(port.shape({BATCH: rows, _CLOCK: frames}), port.dtype) for port in fitted.outputs]
+            zeros = {p.name: np.zeros(p.shape({BATCH: 1}), p.dtype) for p in source.inputs if p.name in self.pairs}
+            state = zeros
+            for at in product(range(rows), range(frames)):
+                results = call({name: np.asarray(x[at]) for name, x in given.items()} | (state if at[1] else zeros))
+                state = {taken: results[made] for taken, made in self.pairs.items()}
+                for port, output in zip(fitted.outputs, outputs, strict=True):
+                    view = _rows_then_frames(port, output)
+                    view[at] = results[port.name].reshape(view.shape[2:])
+            return outputs
+
+        return from_zeros
+
+
+def _rows_then_frames(port: Port, array: Array) -> Array:
+    return np.moveaxis(array, (port.dims.index(BATCH), port.dims.index(_CLOCK)), (0, 1))

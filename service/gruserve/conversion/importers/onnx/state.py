@@ -1,0 +1,175 @@
+"""Lifts the state of a graph's recurrent nodes to inputs and outputs, and probes whether it then streams."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+from onnx import ModelProto, NodeProto
+
+from gruserve.bundle import Array, next_name
+from gruserve.conversion.importers.onnx.axes import places_of
+from gruserve.conversion.importers.onnx.bench import Bench, agree
+from gruserve.conversion.importers.onnx.causality import obstacles, walks_time
+from gruserve.conversion.importers.onnx.fit import Fitted
+from gruserve.conversion.importers.onnx.flow import Flow, Use
+from gruserve.conversion.importers.onnx.history import LeftPadding, left_padding, put_history_first
+from gruserve.conversion.importers.onnx.ports import BATCH, TIME, Port, Sizes
+from gruserve.conversion.importers.onnx.recurrences import Recurrence
+from gruserve.conversion.importers.onnx.sandbox import Failed
+from gruserve.conversion.onnx import edit
+
+# Single frames, short steps and a long one, so that history and positions both show.
+_CUTS = (0, 1, 3, 4, 5, 12, 45, 46, 131)
+_ROWS = 3
+
+
+class DoesNotStream(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Stateful:
+    """The graph takes the inputs and then the states, and gives the outputs and then the next states."""
+
+    model: ModelProto
+    states: list[Port] = field(default_factory=list)
+
+
+def lift_state(bench: Bench, fitted: Fitted) -> Stateful:
+    if why := fitted.why_fixed_length:
+        raise DoesNotStream(why)
+    if not fitted.clocks:
+        raise DoesNotStream("no recurrent node runs along an axis of the inputs")
+    if fitted.why_not_batching or fitted.row_by_row:
+        raise DoesNotStream(
+            fitted.why_not_batching or "its nodes are fixed to one row; export it with a free batch axis"
+        )
+    time, shortest = places_of(fitted.inputs, TIME), max(fitted.min_frames.values())
+    try:
+        drawn = (bench.draw(fitted.inputs, _sizes(fitted, shortest + more)) for more in (10, 12))
+        flow, longer = (bench.follow(fitted.model, feeds) for feeds in drawn)
+    except Failed:
+        raise DoesNotStream("it doesn't run on short sequences") from None
+    if why := next(obstacles(flow, longer.trace, time), None):
+        raise DoesNotStream(why)
+    if shortest > 1:
+        node = flow.first_use(time, Use.MIXES, Use.UNKNOWN)
+        raise DoesNotStream(f"{edit.title(node) if node else 'the graph'} needs more than one frame at a time")
+    lifter = _Lifter(edit.copy_of(fitted.model), flow, fitted.inputs)
+    walkers = {node.name: each for node, each in flow.recurrences if walks_time(flow, each, time)}
+    nodes = [node for node in lifter.model.graph.node if flow.is_live(node)]
+    padded = [(node, each) for node in nodes if (each := left_padding(flow, node, time)) and each.frames]
+    for index, (node, padding) in enumerate(padded):
+        lifter.lift_history(node, padding, f"history{index}")
+    for index, node in enumerate(node for node in nodes if node.name in walkers):
+        lifter.lift(node, walkers[node.name], f"{node.op_type.lower()}{index}")
+    edit.tidy(lifter.model.graph)
+    stateful = Stateful(lifter.model, lifter.states)
+    unknown = flow.first_use(time, Use.UNKNOWN) or flow.first_use(time, Use.MIXES)
+    check_streams(bench, fitted, stateful, f"; the cause may be {edit.title(unknown)}" if unknown else "")
+    return stateful
+
+
+def _sizes(fitted: Fitted, frames: int) -> Sizes:
+    return fitted.sizes | dict.fromkeys(fitted.clocks, frames) | {BATCH: _ROWS}
+
+
+def add_state(editor: edit.Editor, stem: str, dtype: np.dtype[np.generic], shape: Sequence[int]) -> Port:
+    """The caller makes the tensor NAME_next."""
+    name = editor.name(stem)
+    while editor.name(next_name(name)) != next_name(name):
+        name = editor.name(stem)
+    editor.graph.input.append(edit.declare(name, dtype, [BATCH, *shape]))
+    editor.graph.output.append(edit.declare(next_name(name), dtype, [BATCH, *shape]))
+    return Port(name, dtype, (BATCH, *shape))
+
+
+class _Lifter:
+    def __init__(self, model: ModelProto, flow: Flow, inputs: Sequence[Port]) -> None:
+        self.model, self.flow, self.editor = model, flow, edit.Editor.of(model)
+        self.batch = {flow.group(place) for place in places_of(inputs, BATCH)}
+        self.states: list[Port] = []
+        self._started: str | None = None
+
+    def lift(self, node: NodeProto, recurrence: Recurrence, stem: str) -> None:
+        editor, flow, axis = self.editor, self.flow, recurrence.state_batch_axis
+        rows = flow.of(recurrence.sequences[0])[1:2]
+        if not rows or not rows[0] or not self.batch.intersection(flow.groups(rows[0][:1])):
+            raise DoesNotStream(f"the rows of {edit.title(node)} are not those of the batch")
+        row_count = flow.shape(recurrence.sequences[0])[1]
+        for number, (taken, given) in enumerate(recurrence.carried):
+            start = edit.slot(node.input, taken)
+            if recurrence.fused:
+                dtype = flow.trace[node.input[0]].dtype
+                shape: tuple[int, ...] = (1, row_count, flow.shape(node.input[2])[2])
+            else:
+                dtype, shape = flow.trace[start].dtype, flow.shape(start)
+            if shape[axis : axis + 1] != (row_count,):
+                raise DoesNotStream(f"{edit.title(node)} carries a value that has no batch axis")
+            # Several of the node's rows may belong to one of the batch, as when it runs once for each frequency.
+            own = (row_count // _ROWS,) * (row_count > _ROWS) + shape[axis + 1 :]
+            state = add_state(editor, f"{stem}_{'hc'[number] if recurrence.fused else number}", dtype, own)
+            self.states.append(state)
+            inner = editor.constant([*shape[:axis], -1, *shape[axis + 1 :]])
+            value = state.name
+            if start and (start in flow.data or flow.trace[start].fill != 0):
+                first = editor.op("Reshape", start, editor.constant([-1, *own]))
+                value = self._choose(value, first, dtype, len(own))
+            edit.set_slot(node.input, taken, editor.op("Reshape", value, inner))
+            if not edit.slot(node.output, given):
+                edit.set_slot(node.output, given, editor.name("final"))
+            editor.node("Reshape", [node.output[given], editor.constant([-1, *own])], [next_name(state.name)])
+
+    def lift_history(self, node: NodeProto, padding: LeftPadding, stem: str) -> None:
+        editor, flow, frames = self.editor, self.flow, node.input[0]
+        shape = list(flow.shape(frames))
+        rows = [at for at, track in enumerate(flow.of(frames)) if self.batch.intersection(flow.groups(track))]
+        if not rows or shape[rows[0]] != _ROWS:
+            raise DoesNotStream(f"the rows of {edit.title(node)} are not those of the batch")
+        shape[padding.time_axis] = padding.frames
+        state = add_state(editor, stem, flow.trace[frames].dtype, shape[: rows[0]] + shape[rows[0] + 1 :])
+        self.states.append(state)
+        after = put_history_first(editor, node, padding, editor.move_axis(state.name, len(shape), 0, rows[0]))
+        editor.node("Identity", [editor.move_axis(after, len(shape), rows[0], 0)], [next_name(state.name)])
+
+    def _choose(self, carried: str, first: str, dtype: np.dtype[np.generic], rank: int) -> str:
+        """The graph's own initial state serves until a row has started."""
+        editor = self.editor
+        if self._started is None:
+            flag = add_state(editor, "started", np.dtype(np.float32), [1])
+            self.states.append(flag)
+            editor.node("Max", [flag.name, editor.constant(1, np.float32)], [next_name(flag.name)])
+            self._started = editor.op("Greater", flag.name, editor.constant(0, np.float32))
+        started = editor.op("Reshape", self._started, editor.constant([-1] + [1] * rank))
+        if dtype.kind == "b":
+            carried, first = editor.cast(carried, np.int32), editor.cast(first, np.int32)
+            return editor.cast(editor.op("Where", started, carried, first), dtype)
+        return editor.op("Where", started, carried, first)
+
+
+def check_streams(bench: Bench, fitted: Fitted, stateful: Stateful, hint: str = "") -> None:
+    """After every step, the outputs must be those of one call of the unlifted graph on all the frames so far."""
+    feeds = bench.draw(fitted.inputs, _sizes(fitted, _CUTS[-1]))
+    state = {port.name: np.zeros(port.shape({BATCH: _ROWS}), port.dtype) for port in stateful.states}
+    count = len(fitted.outputs)
+    so_far: list[Array] = []
+    for start, end in pairwise(_CUTS):
+        try:
+            step = bench.run(stateful.model, _frames(fitted.inputs, feeds, start, end) | state)
+            wanted = bench.run(fitted.model, _frames(fitted.inputs, feeds, 0, end))
+        except Failed as error:
+            raise DoesNotStream(f"it fails on a step of {end - start} frames after {start} ({error})") from None
+        state = dict(zip(state, step[count:], strict=True))
+        so_far = [
+            np.concatenate([so_far[index], step[index]], axis) if so_far and axis is not None else step[index]
+            for index, axis in enumerate(port.axis(TIME) for port in fitted.outputs)
+        ]
+        for port, got, want in zip(fitted.outputs, so_far, wanted, strict=True):
+            if not agree([got], [want]):
+                raise DoesNotStream(f"a probe in steps gave another {port.name!r} than in one call{hint}")
+
+
+def _frames(ports: Sequence[Port], feeds: dict[str, Array], start: int, end: int) -> dict[str, Array]:
+    axes = {port.name: port.axis(TIME) for port in ports}
+    return {name: x if axes[name] is None else x.take(range(start, end), axes[name]) for name, x in feeds.items()}

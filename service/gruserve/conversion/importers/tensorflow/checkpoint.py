@@ -1,0 +1,29 @@
+"""Imports a TensorFlow checkpoint, which needs an architecture from elsewhere."""
+
+from pathlib import Path
+
+from gruserve.checkpoints.discovery import tf_prefix
+from gruserve.conversion.frameworks import Framework, require
+from gruserve.conversion.graph.saved import Era
+from gruserve.conversion.importers.keras.assembly import Weights, assemble
+from gruserve.conversion.importers.keras.documents import reading
+from gruserve.conversion.importers.keras.era import KERAS_3, SOME_TF_KERAS
+from gruserve.conversion.importers.request import Imported, Request
+
+
+def import_tf_checkpoint(request: Request) -> Imported:
+    require(Framework.TENSORFLOW, f"{request.source} is a TensorFlow checkpoint; reading it")
+    with reading(request.source):
+        weights, era = read_variables(tf_prefix(request.source))
+    return assemble(request, "TensorFlow checkpoint", weights, None, era)
+
+
+def read_variables(prefix: Path, saved_model: Path | None = None) -> tuple[Weights, Era | None]:
+    from gruserve.conversion.importers.tensorflow.named_variables import NamedVariables
+    from gruserve.conversion.importers.tensorflow.variables import GRAPH_KEY, Variables, open_reader
+    from gruserve.conversion.importers.tensorflow.word_tables import WordTables
+
+    if not open_reader(prefix).has_tensor(GRAPH_KEY):
+        return NamedVariables(prefix), None
+    variables = Variables(prefix, WordTables(saved_model) if saved_model else None)
+    return variables, KERAS_3 if variables.by_keras_3 else SOME_TF_KERAS

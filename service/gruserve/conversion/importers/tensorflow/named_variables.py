@@ -1,0 +1,63 @@
+"""The variables of a TensorFlow 1 checkpoint, which has their names and no graph of objects."""
+
+import re
+from pathlib import Path
+from typing import ClassVar
+
+from gruserve.checkpoints.discovery import files_of
+from gruserve.conversion.graph.saved import Era, Network, SavedLayer
+from gruserve.conversion.importers.keras.documents import Damaged
+from gruserve.conversion.importers.keras.hdf5 import Allowance
+from gruserve.conversion.importers.keras.stock import is_container, may_have_weights, parts_of, weight_names
+from gruserve.conversion.importers.tensorflow.variables import open_reader, read_array
+
+_USUAL_ORDER = ["embeddings", "depthwise_kernel", "pointwise_kernel", "kernel", "recurrent_kernel", "bias"]
+_USUAL_ORDER += ["gamma", "beta", "moving_mean", "moving_variance", "alpha", "scale"]
+_OPTIMIZER = re.compile(r"training(_\d+)?/")
+
+
+class NamedVariables:
+    need_tensorflow: ClassVar[bool] = True
+
+    def __init__(self, prefix: Path) -> None:
+        self._reader = open_reader(prefix)
+        self._allowance = Allowance(sum(file.stat().st_size for file in files_of(prefix)))
+        shapes = self._reader.get_variable_to_shape_map()
+        keys = [key for key in shapes if key.rpartition("/")[2] in _USUAL_ORDER and not _OPTIMIZER.match(key)]
+        keys.sort(key=lambda key: (key.rpartition("/")[0], _USUAL_ORDER.index(key.rpartition("/")[2])))
+        self._shapes = {str(key): tuple(shapes[key]) for key in keys}
+
+    def place(self, network: Network, era: Era) -> None:
+        left = set(self._shapes)
+        for layer in network.layers:
+            self._place(layer, re.escape(layer.name), left)
+        if left:
+            raise Damaged(f"holds weights that belong to no layer of the architecture ({', '.join(sorted(left)[:6])})")
+
+    def place_whole(self, model: SavedLayer, era: Era) -> None:
+        raise Damaged("is a TensorFlow 1 checkpoint, whose names don't say which attribute of a subclass each fills")
+
+    def shapes(self) -> dict[str, dict[str, tuple[int, ...]]]:
+        layers: dict[str, dict[str, tuple[int, ...]]] = {}
+        for key, shape in self._shapes.items():
+            layers.setdefault(key.partition("/")[0], {})[key] = shape
+        return layers
+
+    def _place(self, layer: SavedLayer, scope: str, left: set[str]) -> None:
+        if layer.class_name == "Bidirectional" and layer.inner:
+            for inner, direction in zip(layer.inner, ("forward", "backward"), strict=True):
+                self._place(inner, f"{scope}/{direction}_[^/]+", left)
+        elif is_container(layer):
+            for part in parts_of(layer):
+                self._place(part, re.escape(part.name) if layer.network else scope, left)
+        elif may_have_weights(layer):
+            trainable, statistics = weight_names(layer) or ([], [])
+            keys = [self._find(layer, scope, name) for name in trainable + statistics]
+            layer.weights = [read_array(self._reader, key, self._allowance) for key in keys]
+            left.difference_update(keys)
+
+    def _find(self, layer: SavedLayer, scope: str, name: str) -> str:
+        found = [key for key in self._shapes if re.fullmatch(rf"(.*/)?{scope}/(\w*cell\w*/)?{name}", key)]
+        if len(found) != 1:
+            raise Damaged(f"holds {len(found)} variables named as the {name} of layer {layer.name!r}, instead of one")
+        return found[0]

@@ -1,0 +1,82 @@
+"""Turns a Python function of TensorFlow tensors into a Trace."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import tensorflow as tf
+import tf2onnx
+from tf2onnx.handler import tf_op
+
+from gruserve.bundle import Array
+from gruserve.conversion.graph.lowering import OPSET
+from gruserve.conversion.graph.shapes import TensorType
+from gruserve.conversion.onnx.edit import all_nodes
+from gruserve.conversion.ops.traced import Trace
+from gruserve.errors import NotOnnx
+
+Function = Callable[..., list[Any]]
+_TOLERANCES = {"float64": 1e-9, "float16": 2e-2}
+
+
+@tf_op("Erfc")
+class _Erfc:
+    """The exact gelu of Keras 3 uses it, and tf2onnx lacks it."""
+
+    @classmethod
+    def version_9(cls, graph: Any, node: Any, **unused: Any) -> None:
+        dtype = tf2onnx.utils.map_onnx_to_numpy_type(graph.get_dtype(node.input[0]))
+        one = graph.make_const(tf2onnx.utils.make_name("one"), np.ones((), dtype))
+        erf = graph.make_node("Erf", [node.input[0]])
+        node.type = "Sub"
+        graph.replace_inputs(node, [one.output[0], erf.output[0]])
+
+
+def eager(function: Function, types: Sequence[TensorType]) -> Callable[[Sequence[Array]], list[Array]]:
+    def run(arrays: Sequence[Array]) -> list[Array]:
+        tensors = [tf.constant(np.asarray(array, kind.dtype)) for array, kind in zip(arrays, types, strict=True)]
+        return [np.asarray(result) for result in function(*tensors)]
+
+    return run
+
+
+def as_graph_function(function: Function, types: Sequence[TensorType]) -> Any:
+    """Raises whatever the function does when the free axes have no lengths."""
+    shapes = [[dim if isinstance(dim, int) else None for dim in kind.shape] for kind in types]
+    specs = [tf.TensorSpec(shapes[index], kind.dtype, f"operand_{index}") for index, kind in enumerate(types)]
+    traced = tf.function(lambda *tensors: [tf.identity(result) for result in function(*tensors)], input_signature=specs)
+    traced.get_concrete_function()
+    return traced
+
+
+def to_trace(what: str, traced: Any, run: Callable[[Sequence[Array]], list[Array]], probe: list[Array]) -> Trace:
+    """Only a graph that onnxruntime runs, with the answers of Keras, will do."""
+    wanted = run(probe)
+    if any(array.dtype.kind not in "biuf" for array in probe + wanted):
+        raise NotOnnx(f"{what} takes or gives complex numbers, which ONNX can't compute with")
+    logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
+    try:
+        model, _ = tf2onnx.convert.from_function(traced, traced.input_signature, opset=OPSET)
+        if unknown := {
+            node.op_type for node in all_nodes(model.graph) if node.domain or not onnx.defs.has(node.op_type)
+        }:
+            raise ValueError(f"it has no op for {', '.join(sorted(unknown))}")
+        got = _run(model, probe)
+    except Exception as error:
+        raise NotOnnx(f"{what} can't be expressed in ONNX ({str(error).strip()[:200]})") from error
+    for one, other in zip(got, wanted, strict=True):
+        tolerance = _TOLERANCES.get(other.dtype.name, 1e-3)
+        if one.shape != other.shape or not np.allclose(one, other, tolerance, tolerance, equal_nan=True):
+            raise NotOnnx(f"{what} gives other answers in ONNX than in Keras")
+    return Trace(run, model.graph)
+
+
+def _run(model: onnx.ModelProto, arrays: list[Array]) -> list[Array]:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    feeds = {value.name: array for value, array in zip(model.graph.input, arrays, strict=True)}
+    return list(session.run(None, feeds))

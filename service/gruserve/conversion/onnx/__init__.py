@@ -1,0 +1,1 @@
+"""One toolbox for reading, building and editing ONNX."""

@@ -1,0 +1,193 @@
+"""Rewrites GRU, LSTM and RNN nodes: to the time-major layout, or as a Scan of plain operators."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from numpy.typing import DTypeLike
+from onnx import NodeProto
+
+from gruserve.conversion.onnx.edit import Editor, attributes, replace_all, slot, title
+from gruserve.errors import Unsupported
+
+USUAL_ACTIVATIONS = {"GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"], "RNN": ["tanh"]}
+# The defaults of alpha and beta. Only an activation that has one takes a value from the node's list.
+_PARAMETERS: dict[str, tuple[float, ...]] = {
+    "sigmoid": (), "tanh": (), "relu": (), "softsign": (), "softplus": (),
+    "leakyrelu": (0.01,), "thresholdedrelu": (1.0,), "elu": (1.0,),
+    "affine": (1.0, 0.0), "scaledtanh": (1.0, 1.0), "hardsigmoid": (0.2, 0.5),
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class _Activation:
+    name: str
+    alpha: float = 0.0
+    beta: float = 0.0
+
+
+def make_time_major(editor: Editor, node: NodeProto) -> None:
+    if not attributes(node).get("layout"):
+        return
+    replace_all(node.attribute, [entry for entry in node.attribute if entry.name != "layout"])
+    for index in (0, 5, 6):
+        if slot(node.input, index):
+            node.input[index] = editor.op("Transpose", node.input[index], perm=[1, 0, 2])
+    for index, name in enumerate(node.output):
+        if name:
+            node.output[index] = editor.name("time_major")
+            editor.node("Transpose", [node.output[index]], [name], perm=[1, 0, 2] if index else [2, 0, 1, 3])
+
+
+def unfuse(editor: Editor, node: NodeProto, dtype: DTypeLike) -> None:
+    """Leaves `node` with no outputs, for `tidy` to drop."""
+    make_time_major(editor, node)
+    direction = attributes(node).get("direction", "forward")
+    backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
+    activations = _activations(node, len(backwards))
+    each = len(activations) // len(backwards)
+    passes = [
+        _Pass(editor, node, dtype, index, activations[index * each : (index + 1) * each]).scan(backward)
+        for index, backward in enumerate(backwards)
+    ]
+    for index, name in enumerate(node.output):
+        if name:
+            axis = 0 if index else 1
+            editor.node("Concat", [editor.unsqueeze(results[index], axis) for results in passes], [name], axis=axis)
+    del node.output[:]
+
+
+def _activations(node: NodeProto, directions: int) -> list[_Activation]:
+    settings = attributes(node)
+    usual = USUAL_ACTIVATIONS[node.op_type] * directions
+    values = [list(settings.get("activation_alpha", [])), list(settings.get("activation_beta", []))]
+    found = []
+    for name in settings.get("activations", usual)[: len(usual)]:
+        if (defaults := _PARAMETERS.get(name.lower())) is None:
+            raise Unsupported(f"{title(node)} has the activation {name!r}, which ONNX does not define")
+        taken = [given.pop(0) if given else default for given, default in zip(values, defaults, strict=False)]
+        found.append(_Activation(name.lower(), *taken))
+    return found
+
+
+class _Pass:
+    """One direction of one node."""
+
+    def __init__(self, outer: Editor, node: NodeProto, dtype: DTypeLike, index: int, acts: list[_Activation]) -> None:
+        self.outer, self.body = outer, outer.inner()
+        self.node, self.dtype, self.index = node, dtype, index
+        self.settings = attributes(node)
+        self.units: int = self.settings["hidden_size"]
+        self.activations: list[Callable[[str], str]] = [partial(self._activate, each) for each in acts]
+        self.width = self.units * {"GRU": 3, "LSTM": 4, "RNN": 1}[node.op_type]
+        self.recurrent = outer.op("Transpose", self._input(2), perm=[1, 0])
+        self.bias = self._input(3) or outer.constant(np.zeros(2 * self.width), dtype)
+        self.recurrent_bias = outer.slice(self.bias, self.width, 2 * self.width, 0)
+
+    def scan(self, backward: bool) -> list[str]:
+        """The sequence, then each final state."""
+        outer, body, frames = self.outer, self.body, self.node.input[0]
+        projected = outer.op("MatMul", frames, outer.op("Transpose", self._input(1), perm=[1, 0]))
+        scanned = [outer.op("Add", projected, outer.slice(self.bias, 0, self.width, 0))]
+        zeros = outer.op("Expand", outer.constant(0, self.dtype), outer.shape(outer.length(frames, 1), self.units))
+        starts = [self._input(index) or zeros for index in ((5, 6) if self.node.op_type == "LSTM" else (5,))]
+        before = [body.takes(self.dtype) for _ in starts]
+        cells: dict[str, Callable[..., list[str]]] = {"GRU": self._gru, "LSTM": self._lstm, "RNN": self._rnn}
+        after = cells[self.node.op_type](body.takes(self.dtype), *before)
+        output = after[0]
+        if lengths := slot(self.node.input, 4):
+            lengths = outer.unsqueeze(outer.cast(lengths, np.int64), 1)
+            count = outer.squeeze(outer.length(frames, 0), 0)
+            positions = outer.op("Range", outer.constant(0), count, outer.constant(1))
+            scanned.append(outer.op("Less", outer.unsqueeze(positions, 1, 2), lengths))
+            is_real = body.takes(np.bool_)
+            output = body.op("Where", is_real, output, self._number(0))
+            after = [body.op("Where", is_real, new, old) for new, old in zip(after, before, strict=True)]
+        for value in (*after, output):
+            body.gives(value, self.dtype)
+        *finals, sequence = results = [outer.name("scanned") for _ in range(len(starts) + 1)]
+        outer.node(
+            "Scan", starts + scanned, results, body=body.graph, num_scan_inputs=len(scanned),
+            scan_input_directions=[int(backward)] * len(scanned), scan_output_directions=[int(backward)],
+        ).name = outer.name(f"{self.node.name}/Scan")  # fmt: skip
+        if lengths:
+            # As onnxruntime does, an empty row ends with a zero state.
+            is_empty = outer.op("Equal", lengths, outer.constant(0))
+            finals = [outer.op("Where", is_empty, outer.constant(0, self.dtype), final) for final in finals]
+        return [sequence, *finals]
+
+    def _input(self, index: int) -> str:
+        name = slot(self.node.input, index)
+        return name and self.outer.pick(name, self.index)
+
+    def _number(self, value: float) -> str:
+        return self.body.constant(value, self.dtype)
+
+    def _gate(self, value: str, index: int) -> str:
+        return self.body.slice(value, index * self.units, (index + 1) * self.units, -1)
+
+    def _project(self, hidden: str) -> str:
+        return self.body.op("Add", self.body.op("MatMul", hidden, self.recurrent), self.recurrent_bias)
+
+    def _clamp(self, value: str, low: float, high: float) -> str:
+        return self.body.op("Min", self.body.op("Max", value, self._number(low)), self._number(high))
+
+    def _clip(self, value: str) -> str:
+        limit = self.settings.get("clip")
+        return value if limit is None else self._clamp(value, -limit, limit)
+
+    def _rnn(self, frame: str, hidden: str) -> list[str]:
+        return [self.activations[0](self._clip(self.body.op("Add", frame, self._project(hidden))))]
+
+    def _gru(self, frame: str, hidden: str) -> list[str]:
+        op, (gate, candidate) = self.body.op, self.activations
+        projected = self._project(hidden)
+        both = self._clip(op("Add", frame, projected))
+        update, reset = gate(self._gate(both, 0)), gate(self._gate(both, 1))
+        if self.settings.get("linear_before_reset"):
+            recalled = op("Mul", reset, self._gate(projected, 2))
+        else:
+            recalled = self._gate(self._project(op("Mul", reset, hidden)), 2)
+        new = candidate(self._clip(op("Add", self._gate(frame, 2), recalled)))
+        return [op("Add", op("Mul", op("Sub", self._number(1), update), new), op("Mul", update, hidden))]
+
+    def _lstm(self, frame: str, hidden: str, memory: str) -> list[str]:
+        op, (squash, candidate, output) = self.body.op, self.activations
+        summed, peepholes = op("Add", frame, self._project(hidden)), self._input(7)
+
+        def gate(index: int, seen: str) -> str:
+            value = self._gate(summed, index)
+            if peepholes:
+                value = op("Add", value, op("Mul", self._gate(peepholes, index), seen))
+            return squash(self._clip(value))
+
+        admit = gate(0, memory)
+        keep = op("Sub", self._number(1), admit) if self.settings.get("input_forget") else gate(2, memory)
+        memory = op("Add", op("Mul", keep, memory), op("Mul", admit, candidate(self._clip(self._gate(summed, 3)))))
+        return [op("Mul", gate(1, memory), output(memory)), memory]
+
+    def _activate(self, activation: _Activation, value: str) -> str:
+        """Built from the few operators that onnxruntime has in float64."""
+        op, number, alpha, beta = self.body.op, self._number, activation.alpha, activation.beta
+        match activation.name:
+            case "sigmoid" | "tanh":
+                return op(activation.name.title(), value)
+            case "relu":
+                return op("Max", value, number(0))
+            case "affine" | "hardsigmoid":
+                line = op("Add", op("Mul", value, number(alpha)), number(beta))
+                return line if activation.name == "affine" else self._clamp(line, 0, 1)
+            case "scaledtanh":
+                return op("Mul", number(alpha), op("Tanh", op("Mul", value, number(beta))))
+            case "softsign":
+                return op("Div", value, op("Add", number(1), op("Abs", value)))
+            case "softplus":
+                tail = op("Log", op("Add", number(1), op("Exp", op("Neg", op("Abs", value)))))
+                return op("Add", op("Max", value, number(0)), tail)
+            case "thresholdedrelu":
+                return op("Where", op("Greater", value, number(alpha)), value, number(0))
+        below = op("Min", value, number(0))
+        if activation.name == "elu":
+            below = op("Sub", op("Exp", below), number(1))
+        return op("Add", op("Max", value, number(0)), op("Mul", below, number(alpha)))

@@ -1,0 +1,157 @@
+"""A cell run over a sequence: one fused ONNX node, or one projection and a scan where that node falls short."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from onnx import helper
+
+from gruserve.bundle import Array
+from gruserve.conversion.graph.core import Op
+from gruserve.conversion.graph.frames import present, streamed, take_frames
+from gruserve.conversion.graph.keras_form import call_with_weights
+from gruserve.conversion.graph.lowering import Lowering, Wire, onnx_type
+from gruserve.conversion.graph.shapes import BATCH, Dim, TensorType, expect, same, within_row
+from gruserve.conversion.ops.recurrent.cell import Cell
+from gruserve.errors import Unsupported
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrent(Op):
+    """Takes x [batch, time, features], then a mask [batch, time] if `masked`, then any initial states.
+
+    Gives the sequence of outputs, the last output, and the states. A masked frame leaves the states alone and repeats
+    the previous output. Before the first real frame, that is the initial state if `leads_with_state`, or else zeros.
+    """
+
+    cell: Cell
+    masked: bool = False
+    leads_with_state: bool = False
+
+    def _split(self, operands: Sequence[T]) -> tuple[T, T | None, Sequence[T]]:
+        return operands[0], operands[1] if self.masked else None, operands[1 + self.masked :]
+
+    def sequence_length(self, *operands: TensorType) -> Dim:
+        return operands[0].shape[1]
+
+    def infer(self, *operands: TensorType) -> list[TensorType]:
+        x, mask, initial = self._split(operands)
+        if x.rank != 3 or (mask and mask.rank != 2) or any(state.rank != 2 for state in initial):
+            raise Unsupported(f"it takes [batch, time, features], but is given {[each.shape for each in operands]}")
+        for operand in operands:
+            same(BATCH, operand.shape[0])
+        within_row(same(x.shape[1], (mask or x).shape[1]))
+        expect(x.shape[2], len(self.cell.kernel), "features")
+        for state in initial:
+            expect(state.shape[1], self.cell.units, "units of state")
+        state = x.reshaped([BATCH, self.cell.units])
+        return [x.with_dim(2, self.cell.units), state, *[state] * len(self.cell.state_roles)]
+
+    def evaluate(self, *operands: Array) -> list[Array]:
+        x, mask, initial = self._split(operands)
+        zeros = np.zeros((len(x), self.cell.units), x.dtype)
+        states = list(initial) or [zeros] * len(self.cell.state_roles)
+        outputs = [states[0] if self.leads_with_state else zeros]
+        for t in range(x.shape[1]):
+            real = True if mask is None else mask[:, t, None]
+            stepped = self.cell.step(x[:, t], states)
+            outputs.append(np.where(real, stepped[0], outputs[-1]))
+            states = [np.where(real, new, old) for new, old in zip(stepped, states, strict=True)]
+        return [np.stack(outputs[1:], 1), outputs[-1], *states]
+
+    def lower(self, b: Lowering, *operands: Wire) -> list[str]:
+        x, mask, initial = self._split(operands)
+        cell, length = self.cell, streamed(b, x.type.shape[1])
+        real = present(b, length) if length else None
+        if mask:
+            real = b.op("And", mask.name, real) if real else mask.name
+
+        carried = [b.state(role, cell.dtype, [cell.units]) for role in cell.state_roles] if length else []
+        started = b.state("started", "bool", [1]) if length and initial else None
+        if started:
+            starts = [b.op("Where", started, own, given.name) for own, given in zip(carried, initial, strict=True)]
+        else:
+            starts = carried or [given.name for given in initial] or [self._zeros(b, x)] * len(cell.state_roles)
+
+        if real is None:
+            sequence, ends = self._run(b, x.name, starts)
+            last, has_frames = ends[0], b.constant(True)
+        else:
+            before = starts[0]
+            if initial and not self.leads_with_state:
+                before = b.op("Where", started or b.constant(False), starts[0], b.constant(0, cell.dtype))
+            sequence, ends, has_frames = self._run_real_frames(b, x.name, real, starts, before)
+            last = b.op("Where", has_frames, ends[0], before)
+        for state, end in zip(carried, ends, strict=False):
+            b.carry(state, end)
+        if started:
+            b.carry(started, b.op("Or", started, has_frames))
+        return [sequence, last, *ends]
+
+    def _zeros(self, b: Lowering, x: Wire) -> str:
+        shape = b.op("Concat", b.size(x.name, 0), b.ints(self.cell.units), axis=0)
+        return b.op("Expand", b.constant(0, self.cell.dtype), shape)
+
+    def _run_real_frames(
+        self, b: Lowering, x: str, real: str, starts: list[str], before: str
+    ) -> tuple[str, list[str], str]:
+        """Moves each row's real frames to the front, runs with lengths, and puts the outputs back."""
+        ranks = b.op("CumSum", b.cast(real, np.int64), b.constant(1, np.int64))
+        counts = b.slice(ranks, 1, -1)
+        times = b.op("Expand", b.arange(b.size(real, 1)), b.op("Shape", real))
+        places = b.op("Where", real, b.op("Sub", ranks, b.ints(1)), b.op("Add", counts, b.op("Sub", times, ranks)))
+        packed = take_frames(b, x, b.op("ScatterElements", times, places, times, axis=1))
+        # The fused node zeroes the state of an empty row, so such a row runs one frame and gets its state put back.
+        outputs, ends = self._run(b, packed, starts, b.op("Max", counts, b.ints(1)))
+        has_frames = b.op("Greater", counts, b.ints(0))
+        ends = [b.op("Where", has_frames, end, start) for end, start in zip(ends, starts, strict=True)]
+        return take_frames(b, b.op("Concat", b.unsqueeze(before, 1), outputs, axis=1), ranks), ends, has_frames
+
+    def _run(self, b: Lowering, x: str, starts: list[str], lengths: str | None = None) -> tuple[str, list[str]]:
+        fused = self.cell.fuses and not (b.for_cuda and self.cell.why_not_cudnn)
+        outputs, ends = (self._fused if fused else self._scanned)(b, b.transpose(x, 1, 0, 2), starts, lengths)
+        return b.transpose(outputs, 1, 0, 2), ends
+
+    def _fused(self, b: Lowering, x: str, starts: list[str], lengths: str | None) -> tuple[str, list[str]]:
+        weights = map(b.constant, self.cell.fused_weights())
+        per_row = b.cast(b.squeeze(lengths, 1), np.int32) if lengths else ""
+        inputs = [x, *weights, per_row, *(b.unsqueeze(start, 0) for start in starts)]
+        op_type = self.cell.kind.removeprefix("Simple")
+        outputs, *ends = b.multi(op_type, inputs, 1 + len(starts), **self.cell.fused_attributes())
+        return b.squeeze(outputs, 1), [b.squeeze(end, 0) for end in ends]
+
+    def _scanned(self, b: Lowering, x: str, starts: list[str], lengths: str | None) -> tuple[str, list[str]]:
+        cell = self.cell
+        scanned = [b.op("Add", b.op("MatMul", x, b.constant(cell.kernel)), b.constant(cell.bias))]
+        if lengths:
+            scanned.append(b.op("Less", b.unsqueeze(b.arange(b.size(x, 0)), 1, 2), lengths))
+        with b.subgraph() as nodes:
+            states, frame = [b.fresh("state") for _ in starts], [b.fresh("frame") for _ in scanned]
+            stepped = cell.lower_step(b, frame[0], states)
+            if lengths:
+                stepped = [b.op("Where", frame[1], new, old) for new, old in zip(stepped, states, strict=True)]
+            results = [b.op("Identity", name) for name in (*stepped, stepped[0])]
+
+        def declared(name: str) -> Any:
+            dtype = "bool" if name in frame[1:] else cell.dtype
+            return helper.make_tensor_value_info(name, onnx_type(dtype), [None, None])
+
+        body = helper.make_graph(nodes, b.fresh("step"), [*map(declared, states + frame)], [*map(declared, results)])
+        *ends, outputs = b.multi("Scan", starts + scanned, len(results), body=body, num_scan_inputs=len(scanned))
+        return outputs, ends
+
+    def to_keras(self, keras: Any, *operands: Any) -> list[Any]:
+        x, mask, initial = self._split(operands)
+        settings, weights = self.cell.keras_form(keras)
+        if self.cell.kind != "SimpleRNN" and self.masked:
+            settings["use_cudnn"] = False  # On a GPU, cuDNN would take right padding only, and zero its outputs.
+        layer = getattr(keras.layers, self.cell.kind)(return_sequences=True, return_state=True, **settings)
+        arguments = ({"mask": mask} if self.masked else {}) | ({"initial_state": list(initial)} if initial else {})
+        sequence, *states = call_with_weights(layer, weights, x, **arguments)
+        if self.leads_with_state:
+            has_begun = keras.ops.expand_dims(keras.ops.cumsum(keras.ops.cast(mask, "int32"), axis=1) > 0, 2)
+            sequence = keras.ops.where(has_begun, sequence, keras.ops.expand_dims(initial[0], 1))
+        return [sequence, sequence[:, -1], *states]

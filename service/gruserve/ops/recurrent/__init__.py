@@ -1,3 +1,0 @@
-"""GRU, LSTM and SimpleRNN of every era, as one op that runs forwards over [batch, time, features]."""
-
-from gruserve.ops.recurrent import layers as layers

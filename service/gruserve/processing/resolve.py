@@ -1,0 +1,210 @@
+"""Checks a `model.toml` against a model, and reads the files that it names."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+
+from gruserve.bundle import Signature, Tensor
+from gruserve.bundle.axes import feature_count
+from gruserve.bundle.processing import InputProcessing, OutputProcessing, Processing, TextVectorizer, Tokenizer
+from gruserve.processing.model_toml import (
+    InputTable,
+    ModelToml,
+    Numbers,
+    OutputTable,
+    ScalerTable,
+    TokenizerTable,
+    closest,
+    decode_text,
+)
+from gruserve.processing.pickles import Unreadable
+from gruserve.processing.scalers import Fitted, affine, from_range, from_sklearn
+from gruserve.processing.text import keras_tokenizer
+
+Table = TypeVar("Table", InputTable, OutputTable)
+
+
+def resolve(
+    toml: ModelToml, signature: Signature, vectorizers: Mapping[str, TextVectorizer] = MappingProxyType({})
+) -> Processing:
+    """`vectorizers` are the model's own TextVectorization layers, by input name."""
+    resolver = _Resolver(toml)
+    inputs = {name: InputProcessing(name, vectorizer=vectorizer) for name, vectorizer in vectorizers.items()}
+    for key, tensor, table in _tables(toml, "input", toml.inputs, signature.inputs):
+        if tensor.name in vectorizers:
+            raise toml.mistake(key, f"{tensor.name!r} takes text through the model's own layer; remove this table")
+        inputs[tensor.name] = resolver.input(key, tensor, table)
+    outputs = {
+        tensor.name: resolver.output(key, tensor, table)
+        for key, tensor, table in _tables(toml, "output", toml.outputs, signature.outputs)
+    }
+    if toml.window is not None:
+        _check_window(toml, toml.window, signature, bool(vectorizers))
+    takes = [inputs.get(tensor.name) for tensor in signature.inputs]
+    gives = [outputs.get(tensor.name) for tensor in signature.outputs]
+    return Processing(
+        toml.window,
+        tuple(around for around in takes if around and around != InputProcessing(around.name)),
+        tuple(around for around in gives if around and around != OutputProcessing(around.name)),
+    )
+
+
+def _tables(
+    toml: ModelToml, key: str, tables: Mapping[str | None, Table], tensors: Sequence[Tensor]
+) -> Iterator[tuple[str, Tensor, Table]]:
+    by_name = {tensor.name: tensor for tensor in tensors}
+    for name, table in tables.items():
+        if name is None and len(tensors) != 1:
+            raise toml.mistake(key, f"the model has the {key}s {', '.join(by_name)}; write [{key}s.NAME]")
+        if name is not None and name not in by_name:
+            raise toml.mistake(f"{key}s.{name}", f"the model has no such {key}; {closest(name, list(by_name))}")
+        yield (key, tensors[0], table) if name is None else (f"{key}s.{name}", by_name[name], table)
+
+
+def _check_window(toml: ModelToml, window: int, signature: Signature, takes_text: bool) -> None:
+    framed = [tensor for tensor in signature.inputs if tensor.time_axis is not None or tensor.frame_axis is not None]
+    if not framed or takes_text:
+        raise toml.mistake("window", "the model has no input made of frames; remove this key")
+    for tensor in framed:
+        if tensor.frame_axis is not None and tensor.shape[tensor.frame_axis] != window:
+            fixed = tensor.shape[tensor.frame_axis]
+            raise toml.mistake("window", f"{tensor.name!r} takes exactly {fixed} frames, not {window}")
+        if window < tensor.min_frames:
+            raise toml.mistake("window", f"{tensor.name!r} needs at least {tensor.min_frames} frames, not {window}")
+
+
+class _Resolver:
+    def __init__(self, toml: ModelToml) -> None:
+        self.toml = toml
+        self.input_scalers: dict[str, Fitted] = {}
+
+    def input(self, key: str, tensor: Tensor, table: InputTable) -> InputProcessing:
+        if table.tokenizer is not None:
+            if table.features or table.scaler:
+                raise self.toml.mistake(f"{key}.tokenizer", "an input of text has no features and no scaler")
+            return InputProcessing(tensor.name, tokenizer=self._tokenizer(f"{key}.tokenizer", tensor, table.tokenizer))
+        features = self._names(f"{key}.features", tensor, table.features)
+        if table.scaler is None:
+            return InputProcessing(tensor.name, features)
+        fitted = self._scaler(f"{key}.scaler", tensor, table.scaler, features)
+        features = features or _column_names(fitted, tensor)
+        self.input_scalers[tensor.name] = Fitted(fitted.scaler, features if len(features) == fitted.width else ())
+        return InputProcessing(tensor.name, features, fitted.scaler)
+
+    def output(self, key: str, tensor: Tensor, table: OutputTable) -> OutputProcessing:
+        if table.labels and (table.features or table.scaler):
+            raise self.toml.mistake(f"{key}.labels", "an output of classes has no features and no scaler")
+        binary = table.labels is not None and len(table.labels) == 2 and feature_count(tensor) == 1
+        if table.threshold is not None and not (binary and math.isfinite(table.threshold)):
+            raise self.toml.mistake(f"{key}.threshold", "expected a number, for an output of one value with two labels")
+        if table.labels:
+            labels = self._class_labels(f"{key}.labels", tensor, table.labels, binary)
+            threshold = 0.5 if table.threshold is None else table.threshold
+            return OutputProcessing(tensor.name, labels=labels, threshold=threshold)
+        features = self._names(f"{key}.features", tensor, table.features)
+        if table.scaler is None:
+            return OutputProcessing(tensor.name, features)
+        fitted = self._scaler(f"{key}.scaler", tensor, table.scaler, features)
+        features = features or _column_names(fitted, tensor)
+        # An inverse transform does not clip.
+        return OutputProcessing(tensor.name, features, scaler=msgspec.structs.replace(fitted.scaler, clip=None))
+
+    def _class_labels(self, key: str, tensor: Tensor, labels: list[str], binary: bool) -> tuple[str, ...]:
+        if np.dtype(tensor.dtype).kind != "f":
+            raise self.toml.mistake(key, f"{tensor.name!r} holds {tensor.dtype}, not the scores of classes")
+        if len(labels) == 1:
+            raise self.toml.mistake(key, "give at least two labels; for one score, that of 0 and that of 1")
+        return tuple(labels) if binary else self._names(key, tensor, labels)
+
+    def _names(self, key: str, tensor: Tensor, names: list[str] | None) -> tuple[str, ...]:
+        if names is None:
+            return ()
+        if len(names) != feature_count(tensor):
+            shape = list(tensor.shape)
+            problem = f"{len(names)} names, but {tensor.name!r} of shape {shape} needs {feature_count(tensor)}"
+            raise self.toml.mistake(key, problem)
+        name, count = Counter(names).most_common(1)[0]
+        if count > 1:
+            raise self.toml.mistake(key, f"{name!r} appears {count} times")
+        return tuple(names)
+
+    def _scaler(self, key: str, tensor: Tensor, given: str | ScalerTable, features: tuple[str, ...]) -> Fitted:
+        if np.dtype(tensor.dtype).kind != "f" or tensor.vocabulary is not None:
+            raise self.toml.mistake(key, f"{tensor.name!r} does not hold real values, so it can't be scaled")
+        table = ScalerTable(file=given) if isinstance(given, str) else given
+        fitted = self._source(key, table)
+        if table.columns is not None:
+            fitted = fitted.select([self._column(f"{key}.columns", fitted, column) for column in table.columns])
+        elif features and set(features) <= set(fitted.columns):
+            fitted = fitted.select([fitted.columns.index(name) for name in features])
+        elif any(name in features and features.index(name) != i for i, name in enumerate(fitted.columns)):
+            problem = f"it was fitted on {', '.join(fitted.columns[:20])}, which disagrees with the features"
+            raise self.toml.mistake(key, f"{problem}; say which is which with columns = [...]")
+        if fitted.width not in (1, feature_count(tensor)):
+            problem = f"it has {fitted.width} columns, but {tensor.name!r} has {feature_count(tensor)} features"
+            raise self.toml.mistake(key, f"{problem}; choose among them with columns = [...]")
+        return fitted
+
+    def _source(self, key: str, table: ScalerTable) -> Fitted:
+        given = {name for name, value in msgspec.structs.asdict(table).items() if value is not None} - {"columns"}
+        try:
+            if table.file is not None and given == {"file"}:
+                return from_sklearn(self.toml.read(key, table.file))
+            if table.mean is not None and table.std is not None and given == {"mean", "std"}:
+                return Fitted(affine(_listed(table.mean), _listed(table.std)))
+            if table.min is not None and table.max is not None and given <= {"min", "max", "range"}:
+                return Fitted(from_range(_listed(table.min), _listed(table.max), table.range or (0.0, 1.0)))
+        except Unreadable as error:
+            raise self.toml.mistake(key, f"{table.file!r} {error}; or give mean and std, or min and max") from error
+        except ValueError as error:
+            raise self.toml.mistake(key, str(error)) from error
+        if given - {"input"} or not key.startswith("output"):
+            found = ", ".join(sorted(given)) or "nothing"
+            raise self.toml.mistake(key, f"expected a file, or mean and std, or min and max, but found {found}")
+        if table.input is None and len(self.input_scalers) == 1:
+            return next(iter(self.input_scalers.values()))
+        if table.input not in self.input_scalers:
+            scaled = ", ".join(self.input_scalers) or "none"
+            raise self.toml.mistake(f"{key}.input", f"name an input that has a scaler (those are: {scaled})")
+        return self.input_scalers[table.input]
+
+    def _column(self, key: str, fitted: Fitted, column: str | int) -> int:
+        if isinstance(column, int):
+            if not -fitted.width <= column < fitted.width:
+                raise self.toml.mistake(key, f"the scaler has the columns 0 to {fitted.width - 1}, not {column}")
+            return column
+        if column not in fitted.columns:
+            hint = closest(column, list(fitted.columns)) if fitted.columns else "they have no names, so count from 0"
+            raise self.toml.mistake(key, f"{column!r} is not among the scaler's columns; {hint}")
+        return fitted.columns.index(column)
+
+    def _tokenizer(self, key: str, tensor: Tensor, table: TokenizerTable) -> Tokenizer:
+        if len(tensor.shape) != 2 or tensor.batch_axis is None:
+            raise self.toml.mistake(key, f"{tensor.name!r} has shape {list(tensor.shape)}, not one id per frame")
+        length = None if table.length == "any" else table.length
+        fixed = tensor.shape[1 - tensor.batch_axis]
+        if isinstance(fixed, int) and fixed != length:
+            raise self.toml.mistake(f"{key}.length", f"{tensor.name!r} takes exactly {fixed} ids, not {table.length}")
+        try:
+            text = decode_text(self.toml.read(f"{key}.file", table.file))
+            tokenizer = keras_tokenizer(text, length, table.padding, table.truncating)
+        except ValueError as error:
+            raise self.toml.mistake(f"{key}.file", f"{table.file!r} {error}") from error
+        highest = max([i for _, i in tokenizer.words] + [tokenizer.unknown_id or 0])
+        if tensor.vocabulary is not None and highest >= tensor.vocabulary:
+            problem = f"{table.file!r} gives ids up to {highest}, but the model knows {tensor.vocabulary} ids"
+            raise self.toml.mistake(f"{key}.file", f"{problem}; use the tokenizer of training, with its num_words")
+        return tokenizer
+
+
+def _column_names(fitted: Fitted, tensor: Tensor) -> tuple[str, ...]:
+    return fitted.columns if fitted.width == feature_count(tensor) else ()
+
+
+def _listed(numbers: Numbers) -> list[float]:
+    return numbers if isinstance(numbers, list) else [numbers]

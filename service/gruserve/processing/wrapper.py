@@ -1,0 +1,196 @@
+"""Applies a model's processing: what callers send becomes what the graph takes, and the reverse for outputs."""
+
+from typing import Any
+
+import numpy as np
+
+from gruserve.bundle import Array, Manifest, Signature, Tensor
+from gruserve.bundle.axes import axis_in, feature_axis
+from gruserve.bundle.processing import Processing, Scaler
+from gruserve.errors import BadInput, TooLarge
+from gruserve.processing.text import TokenizerEncoder, VectorizerEncoder
+
+# A short string grows to the training's length, so the size of a request alone does not bound its ids.
+MAX_PADDED_IDS = 2**24
+
+
+def wrap(manifest: Manifest) -> "Wrapper | None":
+    """None for a model whose values need nothing done to them."""
+    processing = manifest.processing
+    return Wrapper(manifest.signature, processing) if processing.inputs or processing.outputs else None
+
+
+class Wrapper:
+    """Each method is only for the names in the set that goes with it, and takes tensors with or without a batch."""
+
+    def __init__(self, signature: Signature, processing: Processing) -> None:
+        self._tensors = {tensor.name: tensor for tensor in signature.inputs + signature.outputs}
+        self.inputs = {around.name: around for around in processing.inputs}
+        self.outputs = {around.name: around for around in processing.outputs}
+        self._tokenizers = {x.name: TokenizerEncoder(x.tokenizer) for x in processing.inputs if x.tokenizer}
+        self._vectorizers = {x.name: VectorizerEncoder(x.vectorizer) for x in processing.inputs if x.vectorizer}
+        self._scalings = {
+            around.name: _Scaling(self._tensors[around.name], around.scaler)
+            for around in processing.inputs + processing.outputs
+            if around.scaler
+        }
+        self.texts = frozenset(self._tokenizers) | frozenset(self._vectorizers)
+        self.decoded = self.texts | {around.name for around in processing.inputs if around.features}
+        self.scaled = frozenset(around.name for around in processing.inputs if around.scaler)
+        self.unscaled = frozenset(around.name for around in processing.outputs if around.scaler)
+        self.labelled = frozenset(around.name for around in processing.outputs if around.labels)
+
+    def describe(self, tensor: Tensor) -> dict[str, Any]:
+        entry: dict[str, Any] = {"name": tensor.name, "dtype": tensor.dtype, "shape": list(tensor.shape)}
+        given, gives = self.inputs.get(tensor.name), self.outputs.get(tensor.name)
+        around = given or gives
+        if around and around.features:
+            entry["features"] = list(around.features)
+        if around and around.scaler:
+            entry["scaler"] = {"center": list(around.scaler.center), "spread": list(around.scaler.spread)}
+        if gives and gives.labels:
+            entry["labels"] = list(gives.labels)
+        if tensor.name in self.texts:
+            entry["text"] = True
+        if given and (vectorizer := given.vectorizer):
+            row = ["time"] if vectorizer.split == "none" else [1] if vectorizer.column else []
+            entry |= {"dtype": "str", "shape": ["batch", *row]}
+        return entry
+
+    def decode(self, name: str, value: Any, batched: bool) -> Any:
+        """Frames given by name become lists, and text becomes ids. Anything else is left for validation."""
+        if name in self.texts:
+            return self._decode_text(name, value, batched)
+        tensor = self._tensors[name]
+        rank = len(tensor.shape) - (not batched and tensor.batch_axis is not None)
+        axis = feature_axis(tensor)
+        if axis is not None and axis_in(tensor, axis, rank) != rank - 1:
+            return value
+        return self._decode_frames(name, value, rank if axis is None else rank - 1, bare=axis is None)
+
+    def scale(self, name: str, array: Array) -> Array:
+        scaled = self._scalings[name].forward(array)
+        if not np.isfinite(scaled).all():
+            raise BadInput(f"input {name!r} has a value that is too large for {scaled.dtype} once it is scaled")
+        return scaled
+
+    def unscale(self, name: str, array: Array) -> Array:
+        return self._scalings[name].inverse(array)
+
+    def labels(self, name: str, array: Array) -> Any:
+        """The label of each frame or row: a string, or nested lists of them."""
+        around, axis = self.outputs[name], feature_axis(self._tensors[name])
+        if axis is not None:
+            axis = axis_in(self._tensors[name], axis, array.ndim)
+        if axis is None or array.shape[axis] == 1:
+            chosen = ((array if axis is None else array.squeeze(axis)) > around.threshold).astype(np.intp)
+        else:
+            chosen = array.argmax(axis)
+        return _pick(around.labels, chosen.tolist())
+
+    def _decode_frames(self, name: str, value: Any, depth: int, bare: bool) -> Any:
+        """`depth` lists lie around a frame. A bare frame is one value, in no list of its own."""
+        if depth and isinstance(value, list):
+            if depth == 1 and dict not in map(type, value):
+                return value
+            return [self._decode_frames(name, item, depth - 1, bare) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if depth:
+            raise BadInput(f"input {name!r} has a frame where a list is expected; it needs {depth} more [ ] around it")
+        features = self.inputs[name].features
+        try:
+            frame = [value[feature] for feature in features]
+        except KeyError as error:
+            raise BadInput(f"a frame of input {name!r} lacks {error}; it needs {_some(features)}") from None
+        if len(value) > len(features):
+            unknown = str(next(key for key in value if key not in features))[:80]
+            raise BadInput(f"a frame of input {name!r} has the unknown feature {unknown!r}; it needs {_some(features)}")
+        return frame[0] if bare else frame
+
+    def _decode_text(self, name: str, value: Any, batched: bool) -> Any:
+        around = self.inputs[name]
+        if isinstance(value, np.ndarray) and value.dtype.kind in "UOT":
+            value = value.tolist()
+        rows = value if batched and isinstance(value, list) else [value]
+        if around.vectorizer is None and not (rows and _as_text(rows[0]) is not None):
+            return value
+        if around.tokenizer and around.tokenizer.length and not batched:
+            raise BadInput(f"input {name!r} pads each text as a whole; send text to /predict, or ids to a session")
+        unsplit = around.vectorizer is not None and around.vectorizer.split == "none"
+        texts = [_as_tokens(row) if unsplit else _as_text(row) for row in rows]
+        if None in texts:
+            expected = "a list of strings" if unsplit else "one string"
+            raise BadInput(f"input {name!r} takes text: row {texts.index(None)} must be {expected}")
+        ids = self._encode(name, texts)
+        if not batched:
+            return ids[0]
+        if self._tensors[name].batch_axis == 0:
+            return ids
+        if len(set(map(len, ids))) > 1:
+            raise BadInput(f"input {name!r} has time as its first axis, so its texts must be equally long")
+        return [list(frame) for frame in zip(*ids, strict=True)]
+
+    def _encode(self, name: str, texts: list[Any]) -> list[list[int]]:
+        if tokenizer := self.inputs[name].tokenizer:
+            _check_size(name, len(texts), tokenizer.length or 0)
+            rows = [self._tokenizers[name](text) for text in texts]
+        else:
+            rows = [self._vectorizers[name](text) for text in texts]
+            length = self._vectorizers[name].padded_length(rows)
+            _check_size(name, len(rows), length)
+            rows = [row + [0] * (length - len(row)) for row in rows]
+        if [] in rows:
+            raise BadInput(
+                f"text {rows.index([])} of input {name!r} gives no tokens: it is empty, or all unknown words"
+            )
+        return rows
+
+
+class _Scaling:
+    def __init__(self, tensor: Tensor, scaler: Scaler) -> None:
+        self._tensor, self._clip = tensor, scaler.clip
+        self._axis = feature_axis(tensor)
+        self._center, self._spread = np.array(scaler.center), np.array(scaler.spread)
+
+    def forward(self, array: Array) -> Array:
+        center, spread = self._aligned(array)
+        with np.errstate(over="ignore"):
+            scaled = (array - center) / spread
+            return np.asarray(scaled if self._clip is None else scaled.clip(*self._clip), self._tensor.dtype)
+
+    def inverse(self, array: Array) -> Array:
+        center, spread = self._aligned(array)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.asarray(array * spread + center, array.dtype)
+
+    def _aligned(self, array: Array) -> tuple[Array, Array]:
+        if self._axis is None:
+            return self._center[0], self._spread[0]
+        behind = array.ndim - 1 - axis_in(self._tensor, self._axis, array.ndim)
+        if not behind:
+            return self._center, self._spread
+        shape = (-1,) + (1,) * behind
+        return self._center.reshape(shape), self._spread.reshape(shape)
+
+
+def _as_text(row: Any) -> str | None:
+    row = row[0] if isinstance(row, list) and len(row) == 1 else row
+    return row if isinstance(row, str) else None
+
+
+def _as_tokens(row: Any) -> list[str] | None:
+    return row if isinstance(row, list) and all(isinstance(token, str) for token in row) else None
+
+
+def _check_size(name: str, rows: int, length: int) -> None:
+    if rows * length > MAX_PADDED_IDS:
+        raise TooLarge(f"input {name!r} pads to {rows * length} ids, over the limit of {MAX_PADDED_IDS}; send fewer")
+
+
+def _pick(labels: tuple[str, ...], chosen: Any) -> Any:
+    return labels[chosen] if isinstance(chosen, int) else [_pick(labels, item) for item in chosen]
+
+
+def _some(names: tuple[str, ...]) -> str:
+    return ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")

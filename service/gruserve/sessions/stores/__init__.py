@@ -1,0 +1,1 @@
+"""Where sessions live: in memory, in a folder, or in Redis."""

@@ -1,0 +1,161 @@
+import numpy as np
+import onnx
+import pytest
+
+from gruserve.conversion.importers.onnx.adapt import adapt
+from gruserve.conversion.importers.onnx.sandbox import Sandbox
+from gruserve.conversion.importers.request import Request
+from gruserve.conversion.onnx import edit as onnx_edit
+from gruserve.conversion.onnx.unfuse import unfuse
+from gruserve.errors import Refusal
+from tests.conversion.graphs import ENCODER, GRU, assert_same, graph, random, run_onnx
+
+
+def encoder(tail="y = Identity(s)", **options):
+    return graph("float[N,T,3] x", "float y", ENCODER + tail, **options)
+
+
+def with_external_data(folder, location):
+    model = encoder()
+    tensor = model.graph.initializer[0]
+    (folder / "data").write_bytes(tensor.raw_data)
+    onnx.external_data_helper.set_external_data(tensor, "data")
+    tensor.external_data[0].value = location
+    tensor.ClearField("raw_data")
+    return model
+
+
+def test_a_batch_major_node_is_repaired(convert):
+    model = graph("float[N,T,3] x", "float y, float h", f"y, h = {GRU[:-1]}, layout=1>(x, W, R, B)")
+    x = random(2, 9, 3)
+    s, h = run_onnx(graph("float[N,T,3] x", "float s, float h", ENCODER), x)
+    assert_same(convert(model).chunked(x), [s[:, :, None], h.transpose(1, 0, 2)])
+
+
+def test_float64_runs_in_float64_and_streams(convert):
+    model = graph("double[N,T,3] x", "double s", ENCODER, dtype=np.float64)
+    w, r, b = (onnx.numpy_helper.to_array(tensor)[0] for tensor in model.graph.initializer[:3])
+    x, h, wanted = random(2, 9, 3, dtype=np.float64), np.zeros((2, 4)), []
+    for frame in x.transpose(1, 0, 2):
+        seen, recalled = frame @ w.T + b[:12], h @ r.T + b[12:]
+        update, reset = np.split(1 / (1 + np.exp(-seen - recalled))[:, :8], 2, 1)
+        wanted.append(h := update * h + (1 - update) * np.tanh(seen[:, 8:] + reset * recalled[:, 8:]))
+    converted = convert(model)
+    assert_same(converted.chunked(x), [np.stack(wanted, 1)], 1e-12)
+    assert "float64" in converted.program.layers[0].why_not_cudnn
+    converted.assert_matches_its_reference()
+
+
+@pytest.mark.parametrize(
+    ("op", "gates", "settings"),
+    [
+        ("GRU", 3, 'direction="bidirectional", linear_before_reset=1'),
+        ("GRU", 3, 'direction="reverse", clip=0.5'),
+        ("GRU", 3, 'direction="bidirectional", activations=["HardSigmoid","Relu","Sigmoid","LeakyRelu"], '
+         "activation_alpha=[0.3,0.1], activation_beta=[0.4]"),
+        ("GRU", 3, 'activations=["Softsign","Elu"], activation_alpha=[0.7]'),
+        ("GRU", 3, 'activations=["Sigmoid","Softplus"]'),
+        ("GRU", 3, 'activations=["Affine","ScaledTanh"], activation_alpha=[0.1,0.9], activation_beta=[0.5,1.2]'),
+        ("LSTM", 4, 'direction="bidirectional"'),
+        ("LSTM", 4, "clip=0.5, input_forget=1"),
+        ("RNN", 1, 'direction="bidirectional", activations=["Relu","Tanh"]'),
+    ],
+)  # fmt: skip
+def test_a_scan_gives_what_onnxruntimes_fused_node_gives(op, gates, settings):
+    ways, rest = 1 + ("bidirectional" in settings), ", C, P" * (op == "LSTM")
+    model = graph(
+        "float[T,N,3] x, int32[N] n", "float y, float h",
+        f"y, h = {op}<hidden_size=4, {settings}>(x, W, R, B, n, H{rest})",
+        W=(ways, 4 * gates, 3), R=(ways, 4 * gates, 4), B=(ways, 8 * gates),
+        H=(ways, 4, 4), C=(ways, 4, 4), P=(ways, 12),
+    )  # fmt: skip
+    arrays = [random(6, 4, 3), np.int32([6, 2, 0, 1])]
+    wanted = run_onnx(model, *arrays)
+    unfuse(onnx_edit.Editor.of(model), model.graph.node[0], np.float32)
+    onnx_edit.tidy(model.graph)
+    assert op not in {node.op_type for node in model.graph.node}
+    assert_same(run_onnx(model, *arrays), wanted)
+
+
+@pytest.mark.parametrize("opset", [7, 11, onnx.defs.onnx_opset_version()])
+def test_old_and_new_opsets_run(convert, opset):
+    model = graph("float[T,N,3] x", "float y", f"ys = {GRU}(x, W, R, B) y = Relu(ys)", opset=opset)
+    model.ir_version, x = onnx.IR_VERSION, random(9, 2, 3)
+    converted = convert(model)
+    model.ir_version, model.opset_import[0].version = 8, 17
+    assert_same(converted.chunked(x), run_onnx(model, x))
+
+
+def test_large_weights_come_out_whole(convert):
+    model, x = encoder("y = MatMul(s, D)", D=(4, 5000)), random(2, 9, 3)
+    converted = convert(model)
+    assert_same(converted.chunked(x), run_onnx(model, x))
+    assert converted.program.weight_count == 4 * 5000 + 36 + 48 + 24
+    converted.assert_matches_its_reference()
+
+
+def test_layers_say_why_they_cannot_use_cudnn(convert):
+    body = f"[fast] a = {GRU}(x, W, R, B) [slow] b = GRU<hidden_size=4>(x, W, R, B) y = Add(a, b)"
+    converted = convert(graph("float[T,N,3] x", "float y", body))
+    fast, slow = converted.program.layers
+    assert (fast.name, fast.recurrent, fast.why_not_cudnn) == ("fast", True, None)
+    assert "linear_before_reset" in slow.why_not_cudnn
+    assert [node.name for node in converted.model.graph.node if node.op_type == "GRU"] == ["fast/GRU", "slow/GRU"]
+
+
+def test_a_cut_leaves_out_what_cannot_run(convert):
+    body = "x = Neg(raw)" + ENCODER + "y = my.ops.Decode(s)"
+    model, x = graph("float[N,T,3] raw", "float y", body), random(2, 9, 3)
+    with pytest.raises(Refusal, match=r"Decode.*custom operator.*--outputs"):
+        convert(model)
+    with pytest.raises(Refusal, match=r"no tensor 'squezed'.*squeezed"):
+        convert(model, outputs=("squezed",))
+    assert_same(convert(model, inputs=("x",), outputs=("s",)).chunked(x), run_onnx(encoder(), x))
+
+
+def test_the_digest_follows_weights_and_options_but_not_storage(convert, tmp_path):
+    digest = convert(encoder()).program.digest
+    renamed = with_external_data(tmp_path, "data")
+    renamed.producer_name = renamed.graph.node[0].doc_string = "another"
+    assert convert(renamed).program.digest == digest
+    assert convert(encoder(B=random(1, 24, seed=9))).program.digest != digest
+    assert convert(encoder(), outputs=("h",)).program.digest != digest
+
+
+@pytest.mark.parametrize("location", ["../data", "absolute", "link"])
+def test_external_data_outside_the_folder_is_not_read(sandbox, tmp_path, location):
+    (folder := tmp_path / "model").mkdir()
+    (folder / "link").symlink_to(tmp_path / "data")
+    model = with_external_data(tmp_path, location.replace("absolute", str(tmp_path / "data")))
+    (folder / "m.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(Refusal, match=r"m\.onnx.*outside the model's folder"):
+        adapt(Request(folder / "m.onnx"), sandbox=sandbox)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        encoder().SerializeToString()[:300],
+        encoder(W=(1, 12, 5)).SerializeToString(),
+        encoder("a = Add(s, y) y = Neg(a)").SerializeToString(),
+        encoder("y = Add(s, nowhere)").SerializeToString(),
+        encoder("y = RandomNormalLike(s)").SerializeToString(),
+        encoder("y = Expand(s, {100000,100000,1,1,1})").SerializeToString(),
+        encoder(B=np.full((1, 24), np.nan, np.float32)).SerializeToString(),
+        graph("string[N] x", "string y", "y = Identity(x)").SerializeToString(),
+        graph("float[1,1,3] x", "float y", f"t = Slice(x, {{0}}, {{0}}) y = {GRU}(t, W, R, B)").SerializeToString(),
+    ],
+    ids=["empty", "cut", "shapes", "cycle", "dangling", "random", "huge", "nan", "text", "aborts"],
+)
+def test_a_broken_graph_is_refused_by_file_name(convert, content):
+    with pytest.raises(Refusal, match=r"source\.onnx"):
+        convert(content)
+
+
+def test_a_graph_that_never_ends_is_refused(tmp_path):
+    body = """y = Loop<body = b (int64 i, bool go, float[N] v) => (bool on, float[N] w) {
+        on = Identity(go) w = Neg(v) }>("", yes, x)"""
+    (file := tmp_path / "m.onnx").write_bytes(graph("float[N] x", "float y", body, yes=True).SerializeToString())
+    with pytest.raises(Refusal, match=r"m\.onnx.*never to end"):
+        adapt(Request(file), sandbox=Sandbox(cpu_seconds=1))

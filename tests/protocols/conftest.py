@@ -1,1 +1,0 @@
-from tests.serving.conftest import server, zoo  # noqa: F401
