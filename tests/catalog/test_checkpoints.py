@@ -15,7 +15,7 @@ from gruserve.catalog.catalog import Catalog
 from gruserve.catalog.converter import Converter
 from gruserve.catalog.sources import scan
 from gruserve.errors import Refusal
-from gruserve.processing.wrapper import wrap
+from gruserve.processing.processor import processor_of
 from tests.support.paths import CHECKPOINTS, ROOT
 
 # A held-out day of the demo's data, and what Keras made of it.
@@ -93,9 +93,9 @@ def test_a_refused_checkpoint_is_refused_in_the_converters_words(folder, tmp_pat
 
 def test_the_demo_gives_kerass_forecast_and_follows_its_model_toml(tmp_path):
     def forecast(model):
-        wrapper = wrap(model.manifest)
-        scaled = model.run({"readings": wrapper.scale("readings", DAY[None])} | model.zero_state(1))[0]
-        return wrapper.unscale("forecast", scaled).item()
+        processor = processor_of(model.manifest)
+        scaled = model.run({"readings": processor.scale("readings", DAY[None])} | model.zero_state(1))[0]
+        return processor.unscale("forecast", scaled).item()
 
     folder = shutil.copytree(ROOT / "models", tmp_path / "models")
     catalog = start(folder, tmp_path)

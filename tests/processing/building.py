@@ -1,9 +1,9 @@
 """Processing from the text of a model.toml."""
 
 from gruserve.bundle import Signature, Tensor
+from gruserve.processing.build import build_processing
 from gruserve.processing.model_toml import read_model_toml
-from gruserve.processing.resolve import resolve
-from gruserve.processing.wrapper import Wrapper
+from gruserve.processing.processor import Processor
 
 
 def signature(x=("batch", "time", 3), y=("batch", 1), dtype="float32", **details):
@@ -16,8 +16,8 @@ WORDS = signature(("batch", "time"), dtype="int32", vocabulary=1000)
 
 def processing(folder, text, model=SENSORS):
     (folder / "model.toml").write_text(text, encoding="utf-8")
-    return resolve(read_model_toml(folder / "model.h5"), model)
+    return build_processing(read_model_toml(folder / "model.h5"), model)
 
 
-def wrapper(folder, text, model=SENSORS):
-    return Wrapper(model, processing(folder, text, model))
+def processor(folder, text, model=SENSORS):
+    return Processor(model, processing(folder, text, model))

@@ -16,7 +16,7 @@ from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, QuantileTransforme
 from gruserve.errors import BadInput, Refusal
 from gruserve.processing.pickles import MAX_BYTES, Unreadable
 from gruserve.processing.scalers import from_sklearn
-from tests.processing.building import processing, signature, wrapper
+from tests.processing.building import processing, processor, signature
 
 RAW = np.random.default_rng(0).normal([1000, 0, -5], [20, 1, 0.01], (30, 3))
 BOTH = '[input]\nscaler = "scaler.pkl"\n[output]\nscaler = "scaler.pkl"'
@@ -51,25 +51,25 @@ def named(scaler):
 @pytest.mark.parametrize("constant_column", [False, True])
 def test_a_saved_scaler_does_what_scikit_learn_does(tmp_path, scaler, constant_column):
     joblib.dump(scaler.fit(RAW[:8] * [1, not constant_column, 1]), tmp_path / "scaler.pkl")
-    around = wrapper(tmp_path, BOTH, SAME_SHAPE)
-    assert_allclose(around.scale("x", RAW), scaler.transform(RAW), rtol=1e-6, atol=1e-9)
-    assert_allclose(around.unscale("y", RAW[None])[0], scaler.inverse_transform(RAW), rtol=1e-12)
+    applied = processor(tmp_path, BOTH, SAME_SHAPE)
+    assert_allclose(applied.scale("x", RAW), scaler.transform(RAW), rtol=1e-6, atol=1e-9)
+    assert_allclose(applied.unscale("y", RAW[None])[0], scaler.inverse_transform(RAW), rtol=1e-12)
 
 
 @pytest.mark.parametrize("writer", WRITERS)
 def test_every_way_of_saving_gives_the_numbers_and_column_names(tmp_path, writer):
     scaler = named(StandardScaler())
     WRITERS[writer](scaler, tmp_path / "scaler.pkl")
-    (around,) = processing(tmp_path, '[input]\nscaler = "scaler.pkl"').inputs
-    assert (around.scaler.center, around.scaler.spread) == (tuple(scaler.mean_), tuple(scaler.scale_))
-    assert around.features == ("pressure", "wind", "température")
+    (spec,) = processing(tmp_path, '[input]\nscaler = "scaler.pkl"').inputs
+    assert (spec.scaler.center, spec.scaler.spread) == (tuple(scaler.mean_), tuple(scaler.scale_))
+    assert spec.features == ("pressure", "wind", "température")
 
 
 @pytest.mark.parametrize("file", OLD, ids=lambda file: f"{file.parent.name}-{file.name}")
 def test_scalers_of_old_versions_are_read(tmp_path, file):
     golden = json.loads((file.parent / "golden.json").read_text())
     (tmp_path / "scaler.pkl").write_bytes(file.read_bytes())
-    scaled = wrapper(tmp_path, BOTH, SAME_SHAPE).scale("x", np.array(golden["raw"]))
+    scaled = processor(tmp_path, BOTH, SAME_SHAPE).scale("x", np.array(golden["raw"]))
     assert_allclose(scaled, golden["scaled"][file.stem], rtol=1e-6, atol=1e-9)
 
 
@@ -90,21 +90,21 @@ def test_features_that_contradict_the_scalers_names_are_refused(tmp_path):
 
 def test_a_range_given_as_numbers_is_a_min_max_scaler(tmp_path):
     text = f"[input.scaler]\nmin = {RAW.min(0).tolist()}\nmax = {RAW.max(0).tolist()}\nrange = [-1, 1]"
-    assert_allclose(wrapper(tmp_path, text).scale("x", RAW), MinMaxScaler((-1, 1)).fit_transform(RAW), atol=1e-6)
+    assert_allclose(processor(tmp_path, text).scale("x", RAW), MinMaxScaler((-1, 1)).fit_transform(RAW), atol=1e-6)
 
 
 def test_scaling_keeps_digits_that_float32_would_lose(tmp_path):
-    around = wrapper(tmp_path, "[input]\nscaler = {mean = 1.7e9, std = 0.5}")
-    scaled = around.scale("x", np.array([[1.7e9 + 0.25] * 3]))
+    applied = processor(tmp_path, "[input]\nscaler = {mean = 1.7e9, std = 0.5}")
+    scaled = applied.scale("x", np.array([[1.7e9 + 0.25] * 3]))
     assert (scaled.dtype, scaled.tolist()) == (np.float32, [[0.5] * 3])
     with pytest.raises(BadInput, match="too large for float32"):
-        around.scale("x", np.full((1, 3), 3e38))
+        applied.scale("x", np.full((1, 3), 3e38))
 
 
 def test_features_before_time_are_scaled_along_their_own_axis(tmp_path):
-    around = wrapper(tmp_path, "[input]\nscaler = {mean = [1, 2], std = 1}", signature(("batch", 2, "time")))
-    assert around.scale("x", np.zeros((2, 2))).tolist() == [[-1, -1], [-2, -2]]
-    assert around.scale("x", np.zeros((1, 2, 2))).tolist() == [[[-1, -1], [-2, -2]]]
+    applied = processor(tmp_path, "[input]\nscaler = {mean = [1, 2], std = 1}", signature(("batch", 2, "time")))
+    assert applied.scale("x", np.zeros((2, 2))).tolist() == [[-1, -1], [-2, -2]]
+    assert applied.scale("x", np.zeros((1, 2, 2))).tolist() == [[[-1, -1], [-2, -2]]]
 
 
 def test_code_in_a_pickle_is_named_and_never_runs(tmp_path):

@@ -16,11 +16,11 @@ def check_manifest(manifest: Manifest) -> None:
     for tensor in signature.state:
         fixed = all(isinstance(axis, int) for axis in tensor.shape[1:])
         _require(tensor.batch_axis == 0 and fixed, f"gives state {tensor.name!r} a shape that no state has")
-    for tensors, arounds in (signature.inputs, processing.inputs), (signature.outputs, processing.outputs):
+    for tensors, specs in (signature.inputs, processing.inputs), (signature.outputs, processing.outputs):
         by_name = {tensor.name: tensor for tensor in tensors}
-        for around in arounds:
-            _require(around.name in by_name, f"describes {around.name!r}, which the model does not have")
-            _check_around(by_name[around.name], around)
+        for spec in specs:
+            _require(spec.name in by_name, f"describes {spec.name!r}, which the model does not have")
+            _check_processing(by_name[spec.name], spec)
 
 
 def _check_tensor(tensor: Tensor, signature: Signature) -> None:
@@ -32,16 +32,16 @@ def _check_tensor(tensor: Tensor, signature: Signature) -> None:
         _require(tensor.pace.counter in [state.name for state in signature.state], f"lacks the counter of {name!r}")
 
 
-def _check_around(tensor: Tensor, around: InputProcessing | OutputProcessing) -> None:
+def _check_processing(tensor: Tensor, spec: InputProcessing | OutputProcessing) -> None:
     name, count = tensor.name, feature_count(tensor)
-    _require(len(around.features) in (0, count), f"names {len(around.features)} of the {count} features of {name!r}")
-    if (scaler := around.scaler) is not None:
+    _require(len(spec.features) in (0, count), f"names {len(spec.features)} of the {count} features of {name!r}")
+    if (scaler := spec.scaler) is not None:
         fits = {len(scaler.center), len(scaler.spread)} <= {1, count} and all(scaler.spread)
         _require(fits, f"has a scaler that does not fit {name!r}")
-    if isinstance(around, OutputProcessing):
-        _require(len(around.labels) in (0, max(2, count)), f"has {len(around.labels)} labels for {name!r}")
-    elif around.tokenizer is not None:
-        _require(around.tokenizer.char_level or bool(around.tokenizer.split), f"splits the text of {name!r} at nothing")
+    if isinstance(spec, OutputProcessing):
+        _require(len(spec.labels) in (0, max(2, count)), f"has {len(spec.labels)} labels for {name!r}")
+    elif spec.tokenizer is not None:
+        _require(spec.tokenizer.char_level or bool(spec.tokenizer.split), f"splits the text of {name!r} at nothing")
 
 
 def _require(holds: bool, problem: str) -> None:

@@ -76,7 +76,7 @@ class OutputProcessing(Stored, frozen=True):
 
 
 class Processing(Stored, frozen=True):
-    """Inputs and outputs stand in the signature's order; those with nothing around them are left out."""
+    """Inputs and outputs stand in the signature's order; those that need no processing are left out."""
 
     window: Length | None = None
     inputs: tuple[InputProcessing, ...] = ()

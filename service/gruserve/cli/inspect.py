@@ -9,7 +9,7 @@ from typing import Any
 from gruserve.bundle import Layer, Manifest, Tensor, is_bundle, open_bundle
 from gruserve.cli.options import add_reading_options, reading_options
 from gruserve.conversion.convert import convert_checkpoint
-from gruserve.processing.wrapper import wrap
+from gruserve.processing.processor import processor_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _facts(manifest: Manifest) -> dict[str, Any]:
-    signature, wrapper = manifest.signature, wrap(manifest)
+    signature, processor = manifest.signature, processor_of(manifest)
 
     def plain(tensor: Tensor) -> dict[str, Any]:
         return {"name": tensor.name, "dtype": tensor.dtype, "shape": list(tensor.shape)}
@@ -37,7 +37,7 @@ def _facts(manifest: Manifest) -> dict[str, Any]:
         cudnn = {"cudnn": layer.why_not_cudnn is None, "why_not_cudnn": layer.why_not_cudnn}
         return {"name": layer.name, "kind": layer.kind} | (cudnn if layer.recurrent else {})
 
-    described = wrapper.describe if wrapper else plain
+    described = processor.describe if processor else plain
     return {
         "format": manifest.origin.format,
         "saved_with": manifest.origin.saved_with,

@@ -37,8 +37,8 @@ from gruserve.conversion.importers.tensorflow.hook import saved_model_fallback
 from gruserve.conversion.verify.checks import Check, Proof
 from gruserve.conversion.worker import run_with_frameworks
 from gruserve.errors import NotOnnx, Refusal
+from gruserve.processing.build import build_processing
 from gruserve.processing.model_toml import ModelToml, read_model_toml
-from gruserve.processing.resolve import resolve
 
 FORMATS = ("onnx", "savedmodel", "keras")
 VERSION_LENGTH = 16
@@ -151,7 +151,7 @@ def _write_bundle(
             references = imported.references or references
             imported = replace(imported, references=references, warnings=(*imported.warnings, note))
     _check_formats(formats, program, model)
-    processing = resolve(toml, program.signature, model.vectorizers if model else {})
+    processing = build_processing(toml, program.signature, model.vectorizers if model else {})
 
     program.write(folder)
     main = folder / (ONNX_GRAPH if program.runtime == "onnx" else SAVED_MODEL)
@@ -202,5 +202,5 @@ def _check_formats(formats: tuple[str, ...], program: Program, model: CanonicalM
 
 def _version(program: Program, processing: Processing) -> str:
     """The default window only chooses among a version's answers."""
-    around = msgspec.json.encode(msgspec.structs.replace(processing, window=None))
-    return hashlib.sha256(program.digest.encode() + around).hexdigest()[:VERSION_LENGTH]
+    encoded = msgspec.json.encode(msgspec.structs.replace(processing, window=None))
+    return hashlib.sha256(program.digest.encode() + encoded).hexdigest()[:VERSION_LENGTH]

@@ -12,7 +12,7 @@ from gruserve.engine.batches import Batch, Result, Rows, join_rows, rows_of
 from gruserve.engine.limits import Limits
 from gruserve.engine.tensors import TensorReader, check_nesting, first_lengths, is_finite, kind_of
 from gruserve.errors import BadInput, NonFiniteResult, NotStreamable, TooLarge
-from gruserve.processing.wrapper import wrap
+from gruserve.processing.processor import processor_of
 
 
 class Codec:
@@ -22,18 +22,18 @@ class Codec:
         self.manifest = manifest
         self.signature = signature = manifest.signature
         self.limits = limits
-        self._wrapper = wrapper = wrap(manifest)
-        self._decoded = frozenset(wrapper.decoded if wrapper else ())
-        self._labelled = frozenset(wrapper.labelled if wrapper else ())
-        self._unscaled = frozenset(wrapper.unscaled if wrapper else ())
-        self.scaled = frozenset(wrapper.scaled if wrapper else ())
+        self._processor = processor = processor_of(manifest)
+        self._decoded = frozenset(processor.decoded if processor else ())
+        self._labelled = frozenset(processor.labelled if processor else ())
+        self._unscaled = frozenset(processor.unscaled if processor else ())
+        self.scaled = frozenset(processor.scaled if processor else ())
         self._readers = {
             (tensor.name, batched): self.reader(role, tensor, batched=batched)
             for role, tensors in (("input", signature.inputs), ("state", signature.state))
             for tensor in tensors
             for batched in (True, False)
         }
-        self.takes_only_floats = not (wrapper and wrapper.texts) and all(
+        self.takes_only_floats = not (processor and processor.texts) and all(
             tensor.dtype.startswith("float") for tensor in signature.inputs + signature.state
         )
         self._batches = signature.batches
@@ -51,8 +51,8 @@ class Codec:
         return bool(self._labelled)
 
     def describe(self, tensor: Tensor) -> dict[str, Any]:
-        if self._wrapper is not None and tensor not in self.signature.state:
-            return self._wrapper.describe(tensor)
+        if self._processor is not None and tensor not in self.signature.state:
+            return self._processor.describe(tensor)
         return {"name": tensor.name, "dtype": tensor.dtype, "shape": list(tensor.shape)}
 
     def require_streaming(self, way_out: str) -> None:
@@ -133,8 +133,8 @@ class Codec:
         """Puts the outputs in the caller's units, and refuses what is not finite."""
         for name, rows in result.outputs.items():
             arrays = rows if isinstance(rows, list) else [rows]
-            if self._wrapper is not None and name in self._unscaled:
-                arrays = [self._wrapper.unscale(name, array) for array in arrays]
+            if self._processor is not None and name in self._unscaled:
+                arrays = [self._processor.unscale(name, array) for array in arrays]
                 result.outputs[name] = arrays if isinstance(rows, list) else arrays[0]
             if not all(map(is_finite, arrays)):
                 raise _not_finite("output", name)
@@ -162,9 +162,9 @@ class Codec:
         return self.finish(gathered, with_state=with_state)
 
     def labels(self, outputs: Mapping[str, Rows]) -> dict[str, Any]:
-        if self._wrapper is None:
+        if self._processor is None:
             return {}
-        label = self._wrapper.labels
+        label = self._processor.labels
         return {
             name: [label(name, row) for row in rows] if isinstance(rows, list) else label(name, rows)
             for name, rows in outputs.items()
@@ -175,11 +175,11 @@ class Codec:
         return not isinstance(values, dict) or (name in self._decoded and name not in values and bool(values))
 
     def _decode(self, name: str, value: Any, batched: bool) -> Any:
-        return self._wrapper.decode(name, value, batched) if self._wrapper and name in self._decoded else value
+        return self._processor.decode(name, value, batched) if self._processor and name in self._decoded else value
 
     def _scale(self, reader: TensorReader, value: Any) -> Array:
         name, array = reader.tensor.name, reader.read(value)
-        return self._wrapper.scale(name, array) if self._wrapper and name in self.scaled else array
+        return self._processor.scale(name, array) if self._processor and name in self.scaled else array
 
     def _read_rows(self, tensor: Tensor, value: Any) -> Rows:
         listed = isinstance(value, list) and tensor.batch_axis == 0

@@ -1,1 +1,1 @@
-"""What stands around a model: feature names, labels, scalers and tokenizers."""
+"""What is done to inputs before a model, and to outputs after it: feature names, scalers, tokenizers and labels."""

@@ -14,40 +14,40 @@ from gruserve.processing.text import TokenizerEncoder, VectorizerEncoder
 MAX_PADDED_IDS = 2**24
 
 
-def wrap(manifest: Manifest) -> "Wrapper | None":
+def processor_of(manifest: Manifest) -> "Processor | None":
     """None for a model whose values need nothing done to them."""
     processing = manifest.processing
-    return Wrapper(manifest.signature, processing) if processing.inputs or processing.outputs else None
+    return Processor(manifest.signature, processing) if processing.inputs or processing.outputs else None
 
 
-class Wrapper:
+class Processor:
     """Each method is only for the names in the set that goes with it, and takes tensors with or without a batch."""
 
     def __init__(self, signature: Signature, processing: Processing) -> None:
         self._tensors = {tensor.name: tensor for tensor in signature.inputs + signature.outputs}
-        self.inputs = {around.name: around for around in processing.inputs}
-        self.outputs = {around.name: around for around in processing.outputs}
+        self.inputs = {spec.name: spec for spec in processing.inputs}
+        self.outputs = {spec.name: spec for spec in processing.outputs}
         self._tokenizers = {x.name: TokenizerEncoder(x.tokenizer) for x in processing.inputs if x.tokenizer}
         self._vectorizers = {x.name: VectorizerEncoder(x.vectorizer) for x in processing.inputs if x.vectorizer}
         self._scalings = {
-            around.name: _Scaling(self._tensors[around.name], around.scaler)
-            for around in processing.inputs + processing.outputs
-            if around.scaler
+            spec.name: _Scaling(self._tensors[spec.name], spec.scaler)
+            for spec in processing.inputs + processing.outputs
+            if spec.scaler
         }
         self.texts = frozenset(self._tokenizers) | frozenset(self._vectorizers)
-        self.decoded = self.texts | {around.name for around in processing.inputs if around.features}
-        self.scaled = frozenset(around.name for around in processing.inputs if around.scaler)
-        self.unscaled = frozenset(around.name for around in processing.outputs if around.scaler)
-        self.labelled = frozenset(around.name for around in processing.outputs if around.labels)
+        self.decoded = self.texts | {spec.name for spec in processing.inputs if spec.features}
+        self.scaled = frozenset(spec.name for spec in processing.inputs if spec.scaler)
+        self.unscaled = frozenset(spec.name for spec in processing.outputs if spec.scaler)
+        self.labelled = frozenset(spec.name for spec in processing.outputs if spec.labels)
 
     def describe(self, tensor: Tensor) -> dict[str, Any]:
         entry: dict[str, Any] = {"name": tensor.name, "dtype": tensor.dtype, "shape": list(tensor.shape)}
         given, gives = self.inputs.get(tensor.name), self.outputs.get(tensor.name)
-        around = given or gives
-        if around and around.features:
-            entry["features"] = list(around.features)
-        if around and around.scaler:
-            entry["scaler"] = {"center": list(around.scaler.center), "spread": list(around.scaler.spread)}
+        spec = given or gives
+        if spec and spec.features:
+            entry["features"] = list(spec.features)
+        if spec and spec.scaler:
+            entry["scaler"] = {"center": list(spec.scaler.center), "spread": list(spec.scaler.spread)}
         if gives and gives.labels:
             entry["labels"] = list(gives.labels)
         if tensor.name in self.texts:
@@ -79,14 +79,14 @@ class Wrapper:
 
     def labels(self, name: str, array: Array) -> Any:
         """The label of each frame or row: a string, or nested lists of them."""
-        around, axis = self.outputs[name], feature_axis(self._tensors[name])
+        spec, axis = self.outputs[name], feature_axis(self._tensors[name])
         if axis is not None:
             axis = axis_in(self._tensors[name], axis, array.ndim)
         if axis is None or array.shape[axis] == 1:
-            chosen = ((array if axis is None else array.squeeze(axis)) > around.threshold).astype(np.intp)
+            chosen = ((array if axis is None else array.squeeze(axis)) > spec.threshold).astype(np.intp)
         else:
             chosen = array.argmax(axis)
-        return _pick(around.labels, chosen.tolist())
+        return _pick(spec.labels, chosen.tolist())
 
     def _decode_frames(self, name: str, value: Any, depth: int, bare: bool) -> Any:
         """`depth` lists lie around a frame. A bare frame is one value, in no list of its own."""
@@ -109,15 +109,15 @@ class Wrapper:
         return frame[0] if bare else frame
 
     def _decode_text(self, name: str, value: Any, batched: bool) -> Any:
-        around = self.inputs[name]
+        spec = self.inputs[name]
         if isinstance(value, np.ndarray) and value.dtype.kind in "UOT":
             value = value.tolist()
         rows = value if batched and isinstance(value, list) else [value]
-        if around.vectorizer is None and not (rows and _as_text(rows[0]) is not None):
+        if spec.vectorizer is None and not (rows and _as_text(rows[0]) is not None):
             return value
-        if around.tokenizer and around.tokenizer.length and not batched:
+        if spec.tokenizer and spec.tokenizer.length and not batched:
             raise BadInput(f"input {name!r} pads each text as a whole; send text to /predict, or ids to a session")
-        unsplit = around.vectorizer is not None and around.vectorizer.split == "none"
+        unsplit = spec.vectorizer is not None and spec.vectorizer.split == "none"
         texts = [_as_tokens(row) if unsplit else _as_text(row) for row in rows]
         if None in texts:
             expected = "a list of strings" if unsplit else "one string"

@@ -29,18 +29,18 @@ from gruserve.processing.text import keras_tokenizer
 Table = TypeVar("Table", InputTable, OutputTable)
 
 
-def resolve(
+def build_processing(
     toml: ModelToml, signature: Signature, vectorizers: Mapping[str, TextVectorizer] = MappingProxyType({})
 ) -> Processing:
     """`vectorizers` are the model's own TextVectorization layers, by input name."""
-    resolver = _Resolver(toml)
+    builder = _Builder(toml)
     inputs = {name: InputProcessing(name, vectorizer=vectorizer) for name, vectorizer in vectorizers.items()}
     for key, tensor, table in _tables(toml, "input", toml.inputs, signature.inputs):
         if tensor.name in vectorizers:
             raise toml.mistake(key, f"{tensor.name!r} takes text through the model's own layer; remove this table")
-        inputs[tensor.name] = resolver.input(key, tensor, table)
+        inputs[tensor.name] = builder.input(key, tensor, table)
     outputs = {
-        tensor.name: resolver.output(key, tensor, table)
+        tensor.name: builder.output(key, tensor, table)
         for key, tensor, table in _tables(toml, "output", toml.outputs, signature.outputs)
     }
     if toml.window is not None:
@@ -49,8 +49,8 @@ def resolve(
     gives = [outputs.get(tensor.name) for tensor in signature.outputs]
     return Processing(
         toml.window,
-        tuple(around for around in takes if around and around != InputProcessing(around.name)),
-        tuple(around for around in gives if around and around != OutputProcessing(around.name)),
+        tuple(spec for spec in takes if spec and spec != InputProcessing(spec.name)),
+        tuple(spec for spec in gives if spec and spec != OutputProcessing(spec.name)),
     )
 
 
@@ -78,7 +78,7 @@ def _check_window(toml: ModelToml, window: int, signature: Signature, takes_text
             raise toml.mistake("window", f"{tensor.name!r} needs at least {tensor.min_frames} frames, not {window}")
 
 
-class _Resolver:
+class _Builder:
     def __init__(self, toml: ModelToml) -> None:
         self.toml = toml
         self.input_scalers: dict[str, Fitted] = {}

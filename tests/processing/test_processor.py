@@ -5,9 +5,9 @@ import pytest
 
 from gruserve.bundle.processing import InputProcessing, Processing
 from gruserve.errors import BadInput, Refusal, TooLarge
+from gruserve.processing.processor import Processor
 from gruserve.processing.text import text_vectorizer
-from gruserve.processing.wrapper import Wrapper
-from tests.processing.building import WORDS, signature, wrapper
+from tests.processing.building import WORDS, processor, signature
 
 NAMES = '[input]\nfeatures = ["a", "b", "c"]'
 VOCABULARY = ["", "[UNK]", "rain", "roof"]
@@ -16,14 +16,14 @@ VOCABULARY = ["", "[UNK]", "rain", "roof"]
 def tokenizing(folder, length, model=WORDS):
     config = {"word_index": json.dumps({"rain": 1, "roof": 2})}
     (folder / "t.json").write_text(json.dumps({"class_name": "Tokenizer", "config": config}))
-    return wrapper(folder, f"[input]\ntokenizer = {{file = 't.json', length = {length}}}", model)
+    return processor(folder, f"[input]\ntokenizer = {{file = 't.json', length = {length}}}", model)
 
 
 def test_frames_by_name_take_the_models_order(tmp_path):
-    around = wrapper(tmp_path, NAMES)
+    applied = processor(tmp_path, NAMES)
     frames = [[7, 8, 9], {"c": 3, "a": 1, "b": 2}]
-    assert around.decode("x", frames, batched=False) == [[7, 8, 9], [1, 2, 3]]
-    assert around.decode("x", [frames], batched=True) == [[[7, 8, 9], [1, 2, 3]]]
+    assert applied.decode("x", frames, batched=False) == [[7, 8, 9], [1, 2, 3]]
+    assert applied.decode("x", [frames], batched=True) == [[[7, 8, 9], [1, 2, 3]]]
 
 
 @pytest.mark.parametrize(
@@ -36,23 +36,26 @@ def test_frames_by_name_take_the_models_order(tmp_path):
 )
 def test_a_wrong_frame_is_refused_by_name(tmp_path, value, cause):
     with pytest.raises(BadInput, match=cause):
-        wrapper(tmp_path, NAMES).decode("x", value, batched=False)
+        processor(tmp_path, NAMES).decode("x", value, batched=False)
 
 
 def test_labels_follow_the_highest_score_or_the_threshold(tmp_path):
-    classes = wrapper(tmp_path, "[output]\nlabels = ['a', 'b', 'c']", signature(y=("batch", "time", 3)))
+    classes = processor(tmp_path, "[output]\nlabels = ['a', 'b', 'c']", signature(y=("batch", "time", 3)))
     assert classes.labels("y", np.eye(3)[[2, 0]]) == ["c", "a"]
     assert classes.labels("y", np.eye(3)[None, :0]) == [[]]
-    assert wrapper(tmp_path, "[output]\nlabels = ['no', 'yes']").labels("y", np.array([[0.4], [0.6]])) == ["no", "yes"]
-    assert wrapper(tmp_path, "[output]\nlabels = ['no', 'yes']\nthreshold = 0").labels("y", np.array([0.4])) == "yes"
+    assert processor(tmp_path, "[output]\nlabels = ['no', 'yes']").labels("y", np.array([[0.4], [0.6]])) == [
+        "no",
+        "yes",
+    ]
+    assert processor(tmp_path, "[output]\nlabels = ['no', 'yes']\nthreshold = 0").labels("y", np.array([0.4])) == "yes"
 
 
 def test_a_tokenizer_takes_text_or_ids(tmp_path):
-    around = tokenizing(tmp_path, 3)
-    assert around.decode("x", ["Roof, rain!", ["hail"]], batched=True) == [[0, 2, 1], [0, 0, 0]]
-    assert around.decode("x", [[2, 1]], batched=True) == [[2, 1]]
+    applied = tokenizing(tmp_path, 3)
+    assert applied.decode("x", ["Roof, rain!", ["hail"]], batched=True) == [[0, 2, 1], [0, 0, 0]]
+    assert applied.decode("x", [[2, 1]], batched=True) == [[2, 1]]
     with pytest.raises(BadInput, match="row 1 must be one string"):
-        around.decode("x", ["rain", [1]], batched=True)
+        applied.decode("x", ["rain", [1]], batched=True)
 
 
 def test_only_unpadded_text_goes_to_a_session(tmp_path):
@@ -76,11 +79,11 @@ def test_a_tokenizer_with_more_words_than_the_model_is_refused(tmp_path):
 @pytest.mark.parametrize(("shape", "listed"), [((None, 1), ["batch", 1]), ((None,), ["batch"])])
 def test_a_vectorizer_is_listed_as_the_source_took_its_strings(shape, listed):
     vectorizer = text_vectorizer({}, VOCABULARY, input_shape=shape)
-    around = Wrapper(WORDS, Processing(inputs=(InputProcessing("x", vectorizer=vectorizer),)))
-    assert around.describe(WORDS.inputs[0]) == {"name": "x", "dtype": "str", "shape": listed, "text": True}
-    assert around.decode("x", np.array([["Rain"], ["hail roof"]]), batched=True) == [[2, 0], [1, 3]]
+    applied = Processor(WORDS, Processing(inputs=(InputProcessing("x", vectorizer=vectorizer),)))
+    assert applied.describe(WORDS.inputs[0]) == {"name": "x", "dtype": "str", "shape": listed, "text": True}
+    assert applied.decode("x", np.array([["Rain"], ["hail roof"]]), batched=True) == [[2, 0], [1, 3]]
     with pytest.raises(BadInput, match="takes text"):
-        around.decode("x", [[2, 3]], batched=True)
+        applied.decode("x", [[2, 3]], batched=True)
 
 
 @pytest.mark.parametrize(
