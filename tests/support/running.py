@@ -66,7 +66,9 @@ class Case:
         self.name, self.folder = name, CHECKPOINTS / name
         self.info = json.loads((self.folder / "case.json").read_text())
         self.source = self.folder / self.info["source"]
-        self.options = {"architecture": self.folder / self.info["architecture"]} if "architecture" in self.info else {}
+        self.options = {
+            key: self.folder / self.info[key] for key in ("architecture", "custom_objects") if key in self.info
+        }
 
     def golden(self, prefix):
         with np.load(self.folder / "golden.npz") as arrays:

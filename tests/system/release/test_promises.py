@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import gruserve
+from gruserve.bundle import open_bundle
+from tests.support.paths import CHECKPOINTS
 from tests.support.running import Case, assert_close
 from tests.system.release.surface import SNAPSHOTS, SURFACES
 
@@ -20,15 +22,25 @@ def test_the_interface_is_the_recorded_one(name):
     assert SURFACES[name]() == json.loads((SNAPSHOTS / f"{name}.json").read_text())
 
 
-@pytest.mark.parametrize("name", VERSIONS)
-def test_a_checkpoint_keeps_its_version_and_its_state(name, tmp_path):
-    case = Case(name)
+def convertible_cases():
+    for file in sorted(CHECKPOINTS.glob("*/case.json")):
+        case = Case(file.parent.name)
+        if "refusal_names" not in case.info:
+            marks = {"tensorflow": pytest.mark.tensorflow, "torch": pytest.mark.torch}.get(case.info["family"], ())
+            yield pytest.param(case, id=case.name, marks=marks)
+
+
+@pytest.mark.parametrize("case", list(convertible_cases()))
+def test_a_checkpoint_keeps_its_version_its_tensor_names_and_its_state(case, tmp_path):
     gruserve.convert_checkpoint(case.source, tmp_path, **case.options)
-    model = gruserve.load(tmp_path, device="cpu")
-    assert [
-        model.version,
-        *(f"{each['name']} {each['dtype']} {each['shape'][1:]}" for each in model.state),
-    ] == VERSIONS[name]
+    manifest = open_bundle(tmp_path).manifest
+    signature = manifest.signature
+    assert {
+        "version": manifest.version,
+        "inputs": [tensor.name for tensor in signature.inputs],
+        "outputs": [tensor.name for tensor in signature.outputs],
+        "state": [f"{tensor.name} {tensor.dtype} {list(tensor.shape[1:])}" for tensor in signature.state],
+    } == VERSIONS[case.name]
 
 
 def assert_answers_as_the_stored_toml_says(model):

@@ -108,7 +108,7 @@ def _lower(graph: Graph, *, streams: bool, for_cuda: bool = False) -> _Lowered:
             assert isinstance(dim, Length)
             b.timed_inputs.setdefault(dim.sources[0], Wire(name, value.type))
     try:
-        results = dict(zip(graph.outputs, b.run(graph, list(graph.inputs)), strict=True))
+        results = dict(zip(graph.outputs, graph.lower(b, list(graph.inputs)), strict=True))
     except LooksAhead as reason:
         raise LooksAhead(f"layer {b.layer!r} {reason}") from None
     if streams:

@@ -6,22 +6,29 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from gruserve.bundle import Array
+from gruserve.conversion.graph.lowering import Lowering, Wire
 from gruserve.conversion.graph.shapes import Dim, TensorType
-
-if TYPE_CHECKING:
-    from gruserve.conversion.graph.lowering import Lowering, Wire
 
 T = TypeVar("T")
 
 
+class Digested:
+    """A dataclass that goes into a model's version, as its fields and a `digest_name` that never changes."""
+
+    digest_name: ClassVar[str]
+
+    def __init_subclass__(cls, digest_name: str = "") -> None:
+        cls.digest_name = digest_name
+
+
 @dataclass(frozen=True, eq=False)
-class Op(ABC):
-    """Masks are ordinary boolean operands. The fields are all that decides the answers: they go into the version."""
+class Op(Digested, ABC):
+    """Masks are ordinary boolean operands. The fields are all that decides the answers."""
 
     keeps_values: ClassVar[bool] = False
     """Whether the op only moves the values of its one operand about."""
@@ -134,6 +141,18 @@ class Graph:
 
         with np.errstate(all="ignore"):
             return self.run(list(map(typed, inputs, self.inputs.values())), visit)
+
+    def lower(self, b: Lowering, inputs: Sequence[str]) -> list[str]:
+        """Lowers the graph on the named tensors. The nodes of a graph within an op belong to that op's layer."""
+        outer = b.layer
+
+        def visit(node: Node, names: list[str]) -> list[str]:
+            b.layer, b.result_types = outer or node.layer, [value.type for value in node.outputs]
+            return node.op.lower(b, *map(Wire, names, (operand.type for operand in node.operands)))
+
+        results = self.run(inputs, visit)
+        b.layer = outer
+        return results
 
     def vocabulary(self, value: Value) -> int | None:
         """The bound on an input whose values all go to embeddings."""

@@ -1,19 +1,20 @@
 """The digest of a canonical graph, from which a model's version is made.
 
-Released versions rest on this encoding and on the ops' names and fields. A field that has its default is left out,
-so an op may gain one.
+Released versions rest on this encoding and on each op's `digest_name` and fields. A field that has its default is
+left out, so an op may gain one.
 """
 
 import hashlib
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from itertools import count
+from types import NoneType
 from typing import Any
 
 import numpy as np
 
 from gruserve.bundle import Array
-from gruserve.conversion.graph.core import Graph
+from gruserve.conversion.graph.core import Digested, Graph
 
 
 def digest(graph: Graph) -> str:
@@ -34,8 +35,8 @@ def arrays_in(item: object) -> list[Array]:
 def _parts(item: Any) -> Iterator[object]:
     if isinstance(item, Graph):
         yield from _graph_parts(item)
-    elif is_dataclass(item):
-        yield type(item).__name__
+    elif isinstance(item, Digested) and item.digest_name and is_dataclass(item):
+        yield item.digest_name
         for field in fields(item):
             value = getattr(item, field.name)
             if field.compare and (isinstance(value, np.ndarray) or value != field.default):
@@ -45,8 +46,10 @@ def _parts(item: Any) -> Iterator[object]:
         yield f"{len(item)} items"
         for member in item:
             yield from _parts(member)
-    else:
+    elif isinstance(item, np.ndarray | np.generic) or type(item) in (NoneType, bool, int, float, str, bytes):
         yield item.item() if isinstance(item, np.generic) else item
+    else:
+        raise TypeError(f"{type(item)} can't go into a version; make it a Digested dataclass with a digest_name")
 
 
 def _graph_parts(graph: Graph) -> Iterator[object]:

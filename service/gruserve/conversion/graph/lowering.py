@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike, DTypeLike
 from onnx import NodeProto, helper
 
 from gruserve.bundle import Array, Tensor, next_name
-from gruserve.conversion.graph.core import Graph, Node
 from gruserve.conversion.graph.shapes import Dim, Length, TensorType
 
 OPSET = 18
@@ -51,19 +50,6 @@ class Lowering:
         self._taken = set(taken)
         self._uses: Counter[str] = Counter()
         self._known: dict[object, str] = {}
-
-    def run(self, graph: Graph, inputs: Sequence[str]) -> list[str]:
-        """Lowers a graph on the named tensors. The nodes of a graph within an op belong to that op's layer."""
-        outer = self.layer
-
-        def visit(node: Node, names: list[str]) -> list[str]:
-            self.layer = outer or node.layer
-            self.result_types = [value.type for value in node.outputs]
-            return node.op.lower(self, *map(Wire, names, (operand.type for operand in node.operands)))
-
-        results = graph.run(inputs, visit)
-        self.layer = outer
-        return results
 
     @contextmanager
     def subgraph(self) -> Iterator[list[NodeProto]]:

@@ -137,7 +137,7 @@ def lower_function(b: Lowering, name: str, x: str, dtype: str) -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Activation(Op):
+class Activation(Op, digest_name="Activation"):
     function: str
 
     def infer(self, *operands: TensorType) -> list[TensorType]:
@@ -157,7 +157,7 @@ class Activation(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Softmax(Op):
+class Softmax(Op, digest_name="Softmax"):
     axis: int
     log: bool = False
 

@@ -16,7 +16,7 @@ from gruserve.conversion.ops.elementwise import apply, cast, computed_dtype
 
 
 @dataclass(frozen=True, eq=False)
-class ArgMax(Op):
+class ArgMax(Op, digest_name="ArgMax"):
     axis: int
 
     def infer(self, *operands: TensorType) -> list[TensorType]:

@@ -20,7 +20,7 @@ from gruserve.errors import Unsupported
 
 
 @dataclass(frozen=True, eq=False)
-class Convolution(Op):
+class Convolution(Op, digest_name="Convolution"):
     """kernel [*window, inputs // groups, filters] and bias [filters], on [batch, *axes, inputs]."""
 
     window: Window

@@ -18,7 +18,7 @@ from gruserve.errors import Unsupported
 
 
 @dataclass(frozen=True, eq=False)
-class Dense(Op):
+class Dense(Op, digest_name="Dense"):
     """kernel [inputs, units] and bias [units], on the last axis."""
 
     kernel: Array
@@ -43,7 +43,7 @@ class Dense(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class MatMul(Op):
+class MatMul(Op, digest_name="MatMul"):
     def infer(self, *operands: TensorType) -> list[TensorType]:
         left, right = operands
         if min(left.rank, right.rank) < 2:

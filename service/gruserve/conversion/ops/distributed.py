@@ -19,7 +19,7 @@ _NEED_NO_WRAPPER = ("Dense", "Activation", "Dropout", "LeakyReLU", "ReLU", "ELU"
 
 
 @dataclass(frozen=True, eq=False)
-class Distributed(Op):
+class Distributed(Op, digest_name="Distributed"):
     """Runs `graph` with the first two axes of each operand as its batch."""
 
     graph: Graph
@@ -53,7 +53,7 @@ class Distributed(Op):
 
         folded = [reshaped(operand.name, b.ints(-1), 2) for operand in operands]
         leading = b.op("Shape", operands[0].name, end=2)
-        return [reshaped(y, leading, 1) for y in b.run(self.graph, folded)]
+        return [reshaped(y, leading, 1) for y in self.graph.lower(b, folded)]
 
     def to_keras(self, keras: Any, *operands: Any) -> list[Any]:
         if len(operands) > 1 or len(self.graph.outputs) > 1:

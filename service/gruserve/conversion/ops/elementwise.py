@@ -20,7 +20,7 @@ _DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float
 
 
 @dataclass(frozen=True, eq=False)
-class Constant(Op):
+class Constant(Op, digest_name="Constant"):
     array: Array
 
     def infer(self, *operands: TensorType) -> list[TensorType]:
@@ -37,7 +37,7 @@ class Constant(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Cast(Op):
+class Cast(Op, digest_name="Cast"):
     keeps_values = True
     dtype: str
 
@@ -71,7 +71,7 @@ _FLOAT_ONLY = ("divide", "sqrt", "log", "sin", "cos", "reciprocal")
 
 
 @dataclass(frozen=True, eq=False)
-class Elementwise(Op):
+class Elementwise(Op, digest_name="Elementwise"):
     function: str
 
     def infer(self, *operands: TensorType) -> list[TensorType]:
@@ -89,7 +89,7 @@ class Elementwise(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Where(Op):
+class Where(Op, digest_name="Where"):
     def infer(self, *operands: TensorType) -> list[TensorType]:
         return [operands[1].reshaped(broadcast(*(operand.shape for operand in operands)))]
 

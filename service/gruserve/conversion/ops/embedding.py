@@ -18,7 +18,7 @@ from gruserve.errors import Unsupported
 
 
 @dataclass(frozen=True, eq=False)
-class Embedding(Op):
+class Embedding(Op, digest_name="Embedding"):
     """table [vocabulary, width]."""
 
     table: Array

@@ -18,7 +18,7 @@ from gruserve.errors import Unsupported
 
 
 @dataclass(frozen=True, eq=False)
-class Pool(Op):
+class Pool(Op, digest_name="Pool"):
     """On [batch, *axes, channels]. Padding counts towards neither a maximum nor an average."""
 
     window: Window

@@ -20,7 +20,7 @@ _ONNX = {"sum": "ReduceSum", "mean": "ReduceMean", "max": "ReduceMax", "min": "R
 
 
 @dataclass(frozen=True, eq=False)
-class Reduce(Op):
+class Reduce(Op, digest_name="Reduce"):
     """Over one axis, which it drops."""
 
     function: str
@@ -75,7 +75,7 @@ class Reduce(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class CumulativeSum(Op):
+class CumulativeSum(Op, digest_name="CumulativeSum"):
     axis: int
 
     def infer(self, *operands: TensorType) -> list[TensorType]:

@@ -33,7 +33,7 @@ MAX_COPIES = 2**10
 
 
 @dataclass(frozen=True, eq=False)
-class Transpose(Op):
+class Transpose(Op, digest_name="Transpose"):
     keeps_values = True
     order: tuple[int, ...]
 
@@ -54,7 +54,7 @@ class Transpose(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Reshape(Op):
+class Reshape(Op, digest_name="Reshape"):
     """Keeps the first `kept` axes, and gives the rest the shape `tail`, in which one -1 may stand for a free length."""
 
     keeps_values = True
@@ -89,7 +89,7 @@ class Reshape(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class ExpandDims(Op):
+class ExpandDims(Op, digest_name="ExpandDims"):
     keeps_values = True
     axis: int
 
@@ -108,7 +108,7 @@ class ExpandDims(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Squeeze(Op):
+class Squeeze(Op, digest_name="Squeeze"):
     keeps_values = True
     axis: int
 
@@ -129,7 +129,7 @@ class Squeeze(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Repeat(Op):
+class Repeat(Op, digest_name="Repeat"):
     """Each element of an axis, `times` times in a row."""
 
     keeps_values = True
@@ -159,7 +159,7 @@ class Repeat(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Concat(Op):
+class Concat(Op, digest_name="Concat"):
     axis: int
 
     def infer(self, *operands: TensorType) -> list[TensorType]:

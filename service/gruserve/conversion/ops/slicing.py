@@ -32,7 +32,7 @@ def _at(axis: int, index: Any) -> tuple[Any, ...]:
 
 
 @dataclass(frozen=True, eq=False)
-class Slice(Op):
+class Slice(Op, digest_name="Slice"):
     axis: int
     start: int | None = None
     stop: int | None = None
@@ -80,7 +80,7 @@ class Slice(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class End(Op):
+class End(Op, digest_name="End"):
     """The first or last element of a free axis, without that axis."""
 
     axis: int
@@ -111,7 +111,7 @@ class End(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Pad(Op):
+class Pad(Op, digest_name="Pad"):
     """Zeros at the ends of an axis."""
 
     axis: int

@@ -34,7 +34,7 @@ class Trace:
 
 
 @dataclass(frozen=True, eq=False)
-class Traced(Op):
+class Traced(Op, digest_name="Traced"):
     """source: the digest of the layer's code, config and arguments.
 
     per_frame: whether each output follows from the frame at its place, or, without a time axis, from the last one.
@@ -69,7 +69,7 @@ class Traced(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class TracedRecurrence(Op):
+class TracedRecurrence(Op, digest_name="TracedRecurrence"):
     """Takes frames [batch, time, ...], the mask if there is one, and the initial states if they are given.
 
     Gives the sequence, the last output and the states. `step` takes a frame and the states.

@@ -8,6 +8,7 @@ import numpy as np
 
 from gruserve.bundle import Array
 from gruserve.conversion.graph.calls import Call
+from gruserve.conversion.graph.core import Digested
 from gruserve.conversion.graph.frames import streamed, with_history
 from gruserve.conversion.graph.lowering import END, LooksAhead, Lowering, Wire
 from gruserve.conversion.graph.shapes import BATCH, Dim, Length, TensorType, windowed
@@ -17,7 +18,7 @@ MAX_TAPS = 2**16
 
 
 @dataclass(frozen=True)
-class Window:
+class Window(Digested, digest_name="Window"):
     """`padding` is "valid", "same" or "causal"."""
 
     sizes: tuple[int, ...]

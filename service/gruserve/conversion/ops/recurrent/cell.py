@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from gruserve.bundle import Array
+from gruserve.conversion.graph.core import Digested
 from gruserve.conversion.graph.lowering import Lowering
 from gruserve.conversion.ops.activation import LEAKY, OLD_HARD_SIGMOID, OLD_SLOPE_RATIO, function_of, lower_function
 from gruserve.errors import Unsupported
@@ -17,7 +18,7 @@ _ONNX_GATE_ORDER = {"GRU": (0, 1, 2), "LSTM": (0, 3, 1, 2), "SimpleRNN": (0,)}
 
 
 @dataclass(frozen=True, eq=False)
-class Cell:
+class Cell(Digested, digest_name="Cell"):
     """kernel [features, gates * units], recurrent_kernel [units, gates * units], biases [gates * units].
 
     Gates stand in Keras's order: z, r, h for a GRU, and i, f, c, o for an LSTM.

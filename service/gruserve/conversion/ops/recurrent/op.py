@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
-class Recurrent(Op):
+class Recurrent(Op, digest_name="Recurrent"):
     """Takes x [batch, time, features], then a mask [batch, time] if `masked`, then any initial states.
 
     Gives the sequence of outputs, the last output, and the states. A masked frame leaves the states alone and repeats
