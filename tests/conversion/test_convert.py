@@ -12,9 +12,9 @@ import pytest
 
 from gruserve import convert_checkpoint
 from gruserve.cli import main
-from gruserve.conversion.exporters.trial import open_trial
 from gruserve.conversion.graph.lowering import Lowering
 from gruserve.conversion.ops.recurrent.cell import Cell
+from gruserve.conversion.verify.written import open_written
 from gruserve.errors import Refusal
 from tests.support.running import Case, assert_close
 
@@ -131,7 +131,7 @@ def test_the_graph_for_cuda_fuses_only_what_cudnn_runs_and_gives_the_same(name, 
     assert "Scan" in {node.op_type for node in nodes}
     for node in (node for node in nodes if node.op_type == "GRU"):
         assert {(a.name, a.i) for a in node.attribute if a.name != "hidden_size"} == {("linear_before_reset", 1)}
-    model.trial = open_trial(tmp_path / "model.cuda.onnx")
+    model.run = open_written(tmp_path / "model.cuda.onnx", model.signature)
     frames = case.golden("x")[0].shape[1]
     assert_close(model.stream(case.golden("x"), [[2, 1, frames - 3]] * 3), case.golden("y"))
 

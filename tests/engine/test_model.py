@@ -105,8 +105,8 @@ def probes(**arrays):
 
 DAMAGE = {
     "'y' is off by": lambda folder: (folder / "model.onnx").write_bytes(graph(1)),
-    "off by 0.0001": probes(out0=evaluate(0, frames()) + 1e-4),
-    "off by nan": probes(out0=evaluate(0, frames()) * np.nan),
+    "where 2e-05 is allowed": probes(out0=evaluate(0, frames()) + 1e-4),
+    "off by inf": probes(out0=evaluate(0, frames()) * np.nan),
     "the shape": probes(out0=evaluate(0, frames())[:1]),
     "no values for 'x'": probes(in0=frames(0)),
     "allow_pickle": probes(in0=np.array([None])),

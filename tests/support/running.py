@@ -6,8 +6,8 @@ import numpy as np
 
 from gruserve import convert_checkpoint
 from gruserve.bundle import open_bundle
-from gruserve.conversion.exporters.trial import open_trial
-from gruserve.conversion.verify.laws import Runs
+from gruserve.bundle.laws import Runs
+from gruserve.conversion.verify.written import open_written
 from tests.support.paths import CHECKPOINTS
 
 
@@ -17,13 +17,13 @@ class Converted:
         self.folder = folder
         self.manifest = open_bundle(folder).manifest
         self.signature = self.manifest.signature
-        self.trial = open_trial(folder / "model.onnx")
+        self.run = open_written(folder / "model.onnx", self.signature)
 
     def typed(self, inputs):
         return [np.asarray(x, tensor.dtype) for tensor, x in zip(self.signature.inputs, inputs, strict=True)]
 
     def predict(self, *inputs):
-        return Runs(self.signature, self.trial).whole(self.typed(inputs))
+        return Runs(self.signature, self.run).whole(self.typed(inputs))
 
     def stream(self, inputs, plans):
         """Row r is cut into steps of the lengths in plans[r]. Steps of one length share a call, in any phase."""
@@ -42,7 +42,7 @@ class Converted:
                     spans = [range(done[row], done[row] + size) for row in rows]
                     parts = [part.take(span, tensor.time_axis) for part, span in zip(parts, spans, strict=True)]
                 feeds[tensor.name] = np.concatenate(parts, tensor.batch_axis)
-            results = self.trial(feeds)
+            results = dict(zip(signature.gives, self.run(feeds), strict=True))
             for name, value in state.items():
                 value[rows] = results[f"{name}_next"]
             for place, row in enumerate(rows):

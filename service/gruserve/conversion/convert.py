@@ -33,8 +33,8 @@ from gruserve.conversion.graph.program import Program
 from gruserve.conversion.importers.detect import import_checkpoint
 from gruserve.conversion.importers.keras.build import build_model
 from gruserve.conversion.importers.request import Request
-from gruserve.conversion.importers.tensorflow.hook import saved_model_fallback
-from gruserve.conversion.verify.checks import Check, Proof
+from gruserve.conversion.importers.tensorflow.fallback import saved_model_fallback, trace
+from gruserve.conversion.verify.checks import Check, Verification
 from gruserve.conversion.worker import run_with_frameworks
 from gruserve.errors import NotOnnx, Refusal
 from gruserve.processing.build import build_processing
@@ -143,7 +143,7 @@ def _write_bundle(
         model, program = None, imported.model
     else:
         try:
-            model = build_model(imported.model, request)
+            model = build_model(imported.model, partial(trace, request))
             program = to_program(model)
         except NotOnnx as reason:
             note = f"{reason}, so the bundle holds a SavedModel, and serving it needs the tensorflow extra"
@@ -155,20 +155,20 @@ def _write_bundle(
 
     program.write(folder)
     main = folder / (ONNX_GRAPH if program.runtime == "onnx" else SAVED_MODEL)
-    proof = Proof(program, model.graph if model else None, imported.references, main)
+    verified = Verification(program, model.graph if model else None, imported.references, main)
     if (folder / CUDA_GRAPH).exists():
-        proof.check_export(folder / CUDA_GRAPH)
+        verified.check_export(folder / CUDA_GRAPH)
     if "savedmodel" in formats and program.runtime == "onnx":
         from gruserve.conversion.exporters.savedmodel.writer import write_saved_model
 
         write_saved_model(main, program.signature, folder / SAVED_MODEL)
-        proof.check_export(folder / SAVED_MODEL)
+        verified.check_export(folder / SAVED_MODEL)
     if "keras" in formats and model:
         write_keras(folder / KERAS_MODEL, model.graph)
-        proof.check_function(KERAS_MODEL, open_keras(folder / KERAS_MODEL))
+        verified.check_function(KERAS_MODEL, open_keras(folder / KERAS_MODEL))
 
-    probes = {f"in{i}": x for i, x in enumerate(proof.inputs)}
-    for i, (tensor, y) in enumerate(zip(program.signature.outputs, proof.expected, strict=True)):
+    probes = {f"in{i}": x for i, x in enumerate(verified.inputs)}
+    for i, (tensor, y) in enumerate(zip(program.signature.outputs, verified.expected, strict=True)):
         probes[f"out{i}"] = y.astype(tensor.dtype)
     np.savez(folder / PROBES, allow_pickle=False, **probes)
     manifest = Manifest(
@@ -179,14 +179,14 @@ def _write_bundle(
         layers=program.layers,
         weight_count=program.weight_count,
         lookup_weight_count=program.lookup_weight_count,
-        tolerance=proof.bound,
+        tolerance=verified.bound,
         runtime=program.runtime,
         cuda_graph=(folder / CUDA_GRAPH).exists(),
         processing=processing,
         warnings=tuple(dict.fromkeys(imported.warnings + (model.warnings if model else ()))),
     )
     write_manifest(folder, manifest)
-    return manifest, proof.checks
+    return manifest, verified.checks
 
 
 def _check_formats(formats: tuple[str, ...], program: Program, model: CanonicalModel | None) -> None:

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from gruserve.bundle import Array, Bundle, open_bundle
 from gruserve.bundle.consistency import check_manifest
+from gruserve.bundle.laws import zero_state
 from gruserve.engine.cpus import allowed_cpus
 from gruserve.engine.device import CPU, Device
-from gruserve.engine.probes import Probe, read_probe, replay, zero_state
+from gruserve.engine.probes import Probe, read_probe, replay
 from gruserve.engine.runner import Runner, brief, explain_failure, open_runner
 from gruserve.errors import BadInput, Refusal
 

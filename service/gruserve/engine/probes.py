@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gruserve.bundle import PROBES, Array, Bundle, Signature, Tensor
-from gruserve.engine.runner import Run
+from gruserve.bundle.closeness import difference
+from gruserve.bundle.laws import Run, zero_state
 
 
 @dataclass(frozen=True)
@@ -14,13 +15,6 @@ class Probe:
     outputs: list[Array]
     rows: int
     frames: int
-
-
-def zero_state(signature: Signature, rows: int) -> dict[str, Array]:
-    return {
-        state.name: np.zeros([rows if isinstance(axis, str) else axis for axis in state.shape], state.dtype)
-        for state in signature.state
-    }
 
 
 def read_probe(bundle: Bundle) -> Probe:
@@ -50,13 +44,8 @@ def replay(probe: Probe, run: Run, signature: Signature, tolerance: float) -> No
     for tensor, result, expected in zip(signature.outputs, results, probe.outputs, strict=False):
         if result.shape != expected.shape:
             raise ValueError(f"its probes give {tensor.name!r} the shape {result.shape}, not {expected.shape}")
-        got, wanted = result.astype(np.complex128), expected.astype(np.complex128)
-        wrong = ~np.isclose(got, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)
-        if wrong.any():
-            raise ValueError(
-                f"on its probes, {tensor.name!r} is off by {np.abs(got[wrong] - wanted[wrong]).max():.3g}, "
-                f"where {tolerance:.3g} is allowed"
-            )
+        if (found := difference([result], [expected])) > tolerance:
+            raise ValueError(f"on its probes, {tensor.name!r} is off by {found:.3g}, where {tolerance:.3g} is allowed")
 
 
 def _check_declared(tensor: Tensor, array: Array) -> None:

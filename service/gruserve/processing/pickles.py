@@ -1,6 +1,6 @@
 """Reads a pickle or joblib file as data.
 
-Nothing that the file names is imported or called: each call becomes an inert `Call`, which the caller interprets.
+Nothing that the file names is imported or called: each call becomes an inert `PickledObject` for the caller.
 """
 
 import bz2
@@ -52,7 +52,7 @@ class _Name:
 
 
 @dataclass(eq=False, repr=False)
-class Call:
+class PickledObject:
     """What the file asked for: `name(*args)`, then given `state`. `payload` is the array data of a joblib wrapper."""
 
     name: str
@@ -80,11 +80,11 @@ def flat_values(value: Any) -> list[Any]:
 
 
 def _flat_values(value: Any) -> list[Any]:
-    if not isinstance(value, Call):
+    if not isinstance(value, PickledObject):
         return list(value) if isinstance(value, list | tuple) else [value]
     if value.name == _ARRAY_WRAPPER:
         dtype, data = value.state["dtype"], value.payload
-        if isinstance(data, Call) and data.name == "_reconstruct":
+        if isinstance(data, PickledObject) and data.name == "_reconstruct":
             return _flat_values(data)
     elif value.name == "_reconstruct":
         dtype, data = value.state[-3], value.state[-1]
@@ -96,12 +96,12 @@ def _flat_values(value: Any) -> list[Any]:
         raise ValueError(f"found a {value.name}")
     if isinstance(data, list):
         return data
-    if isinstance(data, Call):
+    if isinstance(data, PickledObject):
         data = data.args[0]
     return list(np.frombuffer(data.encode("latin-1") if isinstance(data, str) else data, _dtype(dtype)).tolist())
 
 
-def _dtype(call: Call) -> np.dtype[Any]:
+def _dtype(call: PickledObject) -> np.dtype[Any]:
     code, byte_order = call.args[0], call.state[1]
     if not re.fullmatch(r"[fiub][1248]|O[48]?|U\d{1,4}", code) or byte_order not in ("<", ">", "|", "="):
         raise ValueError("its dtype is not a plain one")
@@ -184,7 +184,7 @@ class _Machine:
         return _Name(path)
 
     def _build(self, target: Any, state: Any) -> None:
-        if not isinstance(target, Call):
+        if not isinstance(target, PickledObject):
             raise ValueError("state is given to something that is not an object")
         target.state = state
         if target.name != _ARRAY_WRAPPER:
@@ -211,7 +211,7 @@ def _pairs(items: list[Any]) -> dict[str, Any]:
     return dict(zip(items[::2], items[1::2], strict=True))
 
 
-def _call(function: _Name, args: tuple[Any, ...]) -> Call:
+def _call(function: _Name, args: tuple[Any, ...]) -> PickledObject:
     if function.path.endswith("._reconstructor"):
         function, args = args[0], ()
-    return Call(function.path.rpartition(".")[2], args)
+    return PickledObject(function.path.rpartition(".")[2], args)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gruserve.bundle.processing import Scaler
-from gruserve.processing.pickles import Call, Unreadable, flat_values, read_pickle
+from gruserve.processing.pickles import PickledObject, Unreadable, flat_values, read_pickle
 
 KINDS = ("StandardScaler", "MinMaxScaler", "MaxAbsScaler", "RobustScaler")
 _CLASSES = {f"sklearn.preprocessing.{module}.{kind}" for module in ("data", "_data") for kind in KINDS}
@@ -52,7 +52,7 @@ def from_range(lowest: Sequence[float], highest: Sequence[float], target: tuple[
 def from_sklearn(data: bytes) -> Fitted:
     """Raises Unreadable."""
     saved = read_pickle(data, _CLASSES)
-    if not (isinstance(saved, Call) and saved.name in KINDS and isinstance(saved.state, dict)):
+    if not (isinstance(saved, PickledObject) and saved.name in KINDS and isinstance(saved.state, dict)):
         raise Unreadable(f"does not hold one of {', '.join(KINDS)} by itself")
     try:
         scaler = _interpret(saved.name, saved.state)

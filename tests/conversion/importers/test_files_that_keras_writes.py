@@ -62,7 +62,7 @@ CONTAINERS = {
 def test_each_container_gives_back_the_model(keras, build, tmp_path):
     import tensorflow as tf
 
-    from gruserve.conversion.importers.tensorflow.workshop import Workshop
+    from gruserve.conversion.importers.tensorflow.keras_runner import KerasRunner
 
     model = randomise(build(keras))
     random = np.random.default_rng(1)
@@ -73,7 +73,7 @@ def test_each_container_gives_back_the_model(keras, build, tmp_path):
         request = save(model, container, tmp_path / container)
         saved = import_checkpoint(request).model
         assert saved.era.major == (3 if keras.__name__ == "keras" else 2)
-        for got, output in zip(Workshop(request, saved.era).run(saved.network, inputs), wanted, strict=True):
+        for got, output in zip(KerasRunner(request, saved.era).run(saved.network, inputs), wanted, strict=True):
             assert_allclose(got, output, atol=1e-6, err_msg=container)
         if build is wrappers_and_states:
             assert [item.name for item in saved.network.inputs] == ["start", "x"]

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from gruserve.conversion.frameworks import Framework
-from gruserve.conversion.importers.graphs.importer import import_bare_saved_model, import_frozen_graph
 from gruserve.conversion.importers.request import Request
+from gruserve.conversion.importers.tensorflow_graphs.importer import import_bare_saved_model, import_frozen_graph
 from gruserve.errors import Refusal
 from tests.conversion.graphs import Converted, assert_same, golden, random
 from tests.support.paths import CHECKPOINTS

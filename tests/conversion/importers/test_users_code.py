@@ -9,10 +9,10 @@ from numpy.testing import assert_allclose
 
 from gruserve import convert_checkpoint
 from gruserve.bundle import next_name, open_bundle
-from gruserve.conversion.exporters.trial import open_trial
 from gruserve.conversion.graph.saved import Era
 from gruserve.conversion.importers.keras.values import leaves
 from gruserve.conversion.importers.user_code import load_module
+from gruserve.conversion.verify.written import open_written
 from gruserve.errors import Refusal
 from tests.conversion.importers.saving import randomise, save
 from tests.support.samples import HDF5, architecture_of, copy_of, write_json
@@ -47,11 +47,13 @@ def converted(model, container, code, function=None):
 def assert_same_answers(bundle, model, streams=True):
     signature = bundle.manifest.signature
     assert signature.streams == streams, signature.why_not_streaming
-    run = open_trial(bundle.folder / ("model.onnx" if bundle.manifest.runtime == "onnx" else "saved_model"))
+    run = open_written(
+        bundle.folder / ("model.onnx" if bundle.manifest.runtime == "onnx" else "saved_model"), signature
+    )
     state = {tensor.name: np.zeros((3, *tensor.shape[1:]), tensor.dtype) for tensor in signature.state}
     replies = []
     for piece in np.split(FRAMES, [1, 4, 5, 8] if streams else [], axis=1):
-        replies.append(run({signature.inputs[0].name: piece} | state))
+        replies.append(dict(zip(signature.gives, run({signature.inputs[0].name: piece} | state), strict=True)))
         state = {name: replies[-1][next_name(name)] for name in state}
     for tensor, wanted in zip(signature.outputs, leaves(model(FRAMES)), strict=True):
         parts = [reply[tensor.name] for reply in replies]

@@ -1,11 +1,11 @@
 """Writes a canonical model for stock Keras 3."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from gruserve.bundle import Array
+from gruserve.bundle.laws import Predict
 from gruserve.conversion.graph.core import Graph
 from gruserve.conversion.graph.keras_form import keras_model
 
@@ -16,7 +16,7 @@ def write_keras(file: Path, graph: Graph) -> None:
     keras_model(keras, graph).save(file)
 
 
-def open_keras(file: Path) -> Callable[[list[Array]], list[Array]]:
+def open_keras(file: Path) -> Predict:
     import keras
 
     model = keras.saving.load_model(file)

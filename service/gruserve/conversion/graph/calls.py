@@ -96,7 +96,7 @@ class Reading(Protocol):
 
 
 @dataclass(frozen=True)
-class Call:
+class LayerCall:
     """`args`, and the keyword arguments in `config`, hold Signals. `dtype` is the float that the layer computes in."""
 
     layer: SavedLayer
@@ -172,10 +172,10 @@ def signals_in(item: Any) -> Iterator[Signal]:
 
 
 Result: TypeAlias = Value | Signal | Sequence[Value | Signal]
-Reader = TypeVar("Reader", bound=Callable[[Call], Result])
+Reader = TypeVar("Reader", bound=Callable[[LayerCall], Result])
 
-LAYER_READERS: dict[str, Callable[[Call], Result]] = {}
-FUNCTION_READERS: dict[str, Callable[[Call], Result]] = {}
+LAYER_READERS: dict[str, Callable[[LayerCall], Result]] = {}
+FUNCTION_READERS: dict[str, Callable[[LayerCall], Result]] = {}
 
 
 def reads(*class_names: str) -> Callable[[Reader], Reader]:
@@ -188,7 +188,7 @@ def reads_function(*names: str) -> Callable[[Reader], Reader]:
     return _registrar(FUNCTION_READERS, names)
 
 
-def _registrar(readers: dict[str, Callable[[Call], Result]], names: Sequence[str]) -> Callable[[Reader], Reader]:
+def _registrar(readers: dict[str, Callable[[LayerCall], Result]], names: Sequence[str]) -> Callable[[Reader], Reader]:
     def register(reader: Reader) -> Reader:
         readers.update(dict.fromkeys(names, reader))
         return reader

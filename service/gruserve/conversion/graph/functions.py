@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gruserve.conversion.graph.calls import Call, Signal
+from gruserve.conversion.graph.calls import LayerCall, Signal
 from gruserve.conversion.graph.core import Value
 from gruserve.conversion.graph.saved import SavedLayer
 from gruserve.errors import Unsupported
@@ -22,18 +22,18 @@ def function_name(layer: SavedLayer) -> str | None:
     return name.replace("_", "").lower()
 
 
-def argument(call: Call, position: int, *names: str, **default: Any) -> Any:
+def argument(call: LayerCall, position: int, *names: str, **default: Any) -> Any:
     """A function's argument, whether it came by position, by keyword or in the config. Tensors come as Values."""
     call.config.ignore("function")
     found = call.args[position] if position < len(call.args) else call.config.get(*names, **default)
     return _without_masks(found)
 
 
-def first_argument(call: Call) -> Any:
+def first_argument(call: LayerCall) -> Any:
     return argument(call, 0, *_FIRST_ARGUMENT)
 
 
-def first_tensor(call: Call) -> Value:
+def first_tensor(call: LayerCall) -> Value:
     found = first_argument(call)
     if not isinstance(found, Value):
         raise Unsupported("its first argument is not one tensor")

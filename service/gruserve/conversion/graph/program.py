@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from gruserve.bundle import Array, Layer, Signature
+from gruserve.bundle.laws import Predict
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Reference:
     """
 
     name: str
-    run: Callable[[list[Array]], list[Array]]
+    run: Predict
     rows: int | None = None
     frames: int | None = None
     tolerance: float | None = None

@@ -1,11 +1,19 @@
-"""Hands a checkpoint to the importer of its format. Importers load only when they are needed."""
+"""Hands a checkpoint to the importer of its format. A framework is imported only once it is needed."""
 
 from dataclasses import replace
 from pathlib import Path
 
 from gruserve.checkpoints.content import SAVED_MODEL_FILES, Kind, index_of, kind_of
 from gruserve.checkpoints.discovery import checkpoints_in, tf_prefix
+from gruserve.conversion.importers.assembly import assemble
+from gruserve.conversion.importers.keras.documents import reading
+from gruserve.conversion.importers.keras.files import read_keras_file
+from gruserve.conversion.importers.onnx.importer import import_onnx
 from gruserve.conversion.importers.request import Imported, Request
+from gruserve.conversion.importers.tensorflow.checkpoint import read_tf_checkpoint
+from gruserve.conversion.importers.tensorflow.saved_model import read_saved_model
+from gruserve.conversion.importers.tensorflow_graphs.importer import import_frozen_graph
+from gruserve.conversion.importers.torch.importer import import_torch
 from gruserve.errors import Refusal
 
 _FORMATS = "give a Keras, TensorFlow, ONNX or PyTorch checkpoint"
@@ -36,28 +44,19 @@ def import_checkpoint(request: Request) -> Imported:
     request = replace(request, source=source)
     match kind:
         case Kind.HDF5 | Kind.KERAS_ZIP | Kind.KERAS_FOLDER | Kind.KERAS_SHARDS:
-            from gruserve.conversion.importers.keras.files import import_keras_file
-
-            return import_keras_file(request, kind)
+            with reading(source):
+                stored = read_keras_file(source, kind)
+            return assemble(request, stored)
         case Kind.SAVED_MODEL:
-            from gruserve.conversion.importers.tensorflow.saved_model import import_saved_model
-
-            return import_saved_model(request)
+            found = read_saved_model(request)
+            return found if isinstance(found, Imported) else assemble(request, found)
         case Kind.TF_CHECKPOINT:
-            from gruserve.conversion.importers.tensorflow.checkpoint import import_tf_checkpoint
-
-            return import_tf_checkpoint(request)
+            return assemble(request, read_tf_checkpoint(source))
         case Kind.FROZEN_GRAPH:
-            from gruserve.conversion.importers.graphs.importer import import_frozen_graph
-
             return import_frozen_graph(request)
         case Kind.ONNX:
-            from gruserve.conversion.importers.onnx.importer import import_onnx
-
             return import_onnx(request)
         case Kind.TORCH | Kind.SAFETENSORS:
-            from gruserve.conversion.importers.torch.importer import import_torch
-
             return import_torch(request)
         case Kind.MISSING:
             raise Refusal(f"{source} does not exist; {_FORMATS}")

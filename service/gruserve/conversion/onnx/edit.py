@@ -137,7 +137,7 @@ def copy_of(model: ModelProto) -> ModelProto:
 
 
 class Editor:
-    """Appends nodes to a graph under unused names. Call `tidy` afterwards to put them in order."""
+    """Appends nodes to a graph under unused names. LayerCall `tidy` afterwards to put them in order."""
 
     def __init__(self, graph: GraphProto, opset: int, taken: set[str] | None = None) -> None:
         self.graph = graph

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gruserve.bundle import Array
-from gruserve.conversion.graph.calls import Call, Signal, reads, reads_function
+from gruserve.conversion.graph.calls import LayerCall, Signal, reads, reads_function
 from gruserve.conversion.graph.core import Op, Value
 from gruserve.conversion.graph.frames import streamed
 from gruserve.conversion.graph.functions import argument, first_tensor, function_name
@@ -211,7 +211,7 @@ def _activated(x: Value, name: str) -> Value:
     return x if name == "linear" else Activation(name)(x)
 
 
-def activate(call: Call, x: Value) -> Value:
+def activate(call: LayerCall, x: Value) -> Value:
     """Applies a layer's `activation` setting, which may itself be a layer, as in `activation=LeakyReLU(0.1)`."""
     setting = call.config.get("activation", default="linear")
     if isinstance(setting, dict) and isinstance(setting.get("config"), dict):
@@ -232,16 +232,16 @@ def _scaled_elu(x: Value, alpha: float) -> Value:
 
 
 @reads("Activation")
-def read_activation(call: Call) -> Signal:
+def read_activation(call: LayerCall) -> Signal:
     return call.keeping_mask(activate(call, floats(call)))
 
 
 @reads("LeakyReLU")
-def read_leaky_relu(call: Call) -> Signal:
+def read_leaky_relu(call: LayerCall) -> Signal:
     return call.keeping_mask(_leaky(floats(call), call.config.number("negative_slope", "alpha", default=0.3)))
 
 
-def _relu(call: Call, x: Value) -> Value:
+def _relu(call: LayerCall, x: Value) -> Value:
     slope, threshold = (call.config.number(key, default=0.0) for key in ("negative_slope", "threshold"))
     most = call.config.number("max_value", default=math.inf)
     y = _leaky(x, slope, threshold) if slope or threshold else Activation("relu")(x)
@@ -249,22 +249,22 @@ def _relu(call: Call, x: Value) -> Value:
 
 
 @reads("ReLU")
-def read_relu(call: Call) -> Signal:
+def read_relu(call: LayerCall) -> Signal:
     return call.keeping_mask(_relu(call, floats(call)))
 
 
 @reads("ThresholdedReLU")
-def read_thresholded_relu(call: Call) -> Signal:
+def read_thresholded_relu(call: LayerCall) -> Signal:
     return call.keeping_mask(_leaky(floats(call), 0.0, call.config.number("theta", default=1.0)))
 
 
 @reads("ELU")
-def read_elu(call: Call) -> Signal:
+def read_elu(call: LayerCall) -> Signal:
     return call.keeping_mask(_scaled_elu(floats(call), call.config.number("alpha", default=1.0)))
 
 
 @reads("PReLU")
-def read_prelu(call: Call) -> Signal:
+def read_prelu(call: LayerCall) -> Signal:
     x = floats(call)
     shared = normalize_axes(call.config.get("shared_axes", default=[]), x.rank)
     (slopes,) = call.weights([None] * (x.rank - 1))
@@ -275,7 +275,7 @@ def read_prelu(call: Call) -> Signal:
 
 
 @reads("Softmax")
-def read_softmax(call: Call) -> Signal:
+def read_softmax(call: LayerCall) -> Signal:
     x, mask = floats(call), call.mask
     axes = normalize_axes(call.config.get("axis", default=-1), x.rank)
     if len(axes) != 1:
@@ -292,7 +292,7 @@ _BY_FUNCTION_NAME = {name.replace("_", ""): _ALIASES.get(name, name) for name in
 
 
 @reads_function(*_BY_FUNCTION_NAME, "logsoftmax")
-def read_activation_function(call: Call) -> Value:
+def read_activation_function(call: LayerCall) -> Value:
     x, name = first_tensor(call), _BY_FUNCTION_NAME.get(str(function_name(call.layer)), "log_softmax")
     if name in ("softmax", "log_softmax"):
         return Softmax(normalize_axis(argument(call, 1, "axis", default=-1), x.rank), log=name != "softmax")(x)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gruserve.bundle import Array
-from gruserve.conversion.graph.calls import Call, reads_function
+from gruserve.conversion.graph.calls import LayerCall, reads_function
 from gruserve.conversion.graph.core import Op, Value
 from gruserve.conversion.graph.frames import streamed
 from gruserve.conversion.graph.functions import argument, first_tensor, function_name
@@ -38,7 +38,7 @@ class ArgMax(Op, digest_name="ArgMax"):
 
 
 @reads_function("argmax", "argmin")
-def read_argmax(call: Call) -> Value:
+def read_argmax(call: LayerCall) -> Value:
     x = first_tensor(call)
     axis = normalize_axis(argument(call, 1, "axis", default=None), x.rank)
     dtype = "int32" if call.layer.operation else argument(call, 2, "output_type", default="int64")

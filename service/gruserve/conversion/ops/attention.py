@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from gruserve.bundle import Array
-from gruserve.conversion.graph.calls import Call, Signal, reads
+from gruserve.conversion.graph.calls import LayerCall, Signal, reads
 from gruserve.conversion.graph.core import Value
 from gruserve.conversion.graph.saved import Era, Ref, SavedCall
 from gruserve.conversion.graph.shapes import fixed
@@ -18,7 +18,7 @@ from gruserve.errors import Unsupported
 _PROJECTIONS = ("query", "key", "value", "output")
 
 
-def _scores(call: Call, query: Value, key: Value) -> Value:
+def _scores(call: LayerCall, query: Value, key: Value) -> Value:
     """[batch, queries, keys]"""
     additive = call.layer.class_name == "AdditiveAttention"
     scaled = call.config.flag("use_scale", default=additive)
@@ -42,7 +42,7 @@ def _causal_mask(scores: Value) -> Value:
 
 
 @reads("Attention", "AdditiveAttention")
-def read_attention(call: Call) -> list[Signal]:
+def read_attention(call: LayerCall) -> list[Signal]:
     call.config.ignore("dropout")
     if len(call.inputs) not in (2, 3):
         raise Unsupported(f"it takes a query, a value and perhaps a key, but is given {len(call.inputs)} tensors")
@@ -61,7 +61,7 @@ def read_attention(call: Call) -> list[Signal]:
     return [attended, Signal(weights)] if call.config.flag("return_attention_scores") else [attended]
 
 
-def _projections(call: Call, heads: int, key_size: int, value_size: int) -> list[Dense]:
+def _projections(call: LayerCall, heads: int, key_size: int, value_size: int) -> list[Dense]:
     """Of the query, the key, the value and the output, with all heads side by side."""
     layer, biased = call.layer, call.config.flag("use_bias", default=True)
     if layer.weight_paths is not None:
@@ -80,7 +80,7 @@ def _projections(call: Call, heads: int, key_size: int, value_size: int) -> list
     return list(map(Dense, kernels, [bias.ravel() for bias in weights[1::2]] if biased else [None] * 4))
 
 
-def _masks(call: Call, signals: list[Signal], scores: Value) -> tuple[Value | None, list[Value]]:
+def _masks(call: LayerCall, signals: list[Signal], scores: Value) -> tuple[Value | None, list[Value]]:
     """The query's mask, and all that limit the scores [batch, heads, queries, keys]. Inputs' count from Keras 2.10."""
     masks = []
     for name, signal in zip(("query", "value", "key"), signals, strict=True):
@@ -103,7 +103,7 @@ def refs_that_lose_masks(call: SavedCall, era: Era) -> list[Ref]:
 
 
 @reads("MultiHeadAttention")
-def read_multi_head_attention(call: Call) -> list[Signal]:
+def read_multi_head_attention(call: LayerCall) -> list[Signal]:
     config = call.config
     config.ignore("query_shape", "key_shape", "value_shape", "flash_attention", "query", "value", "key")
     given = [*call.args, *(config.get(name, default=None) for name in ("query", "value", "key")[len(call.args) :])]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gruserve.bundle import Array
-from gruserve.conversion.graph.calls import Call, reads
+from gruserve.conversion.graph.calls import LayerCall, reads
 from gruserve.conversion.graph.core import Op, Value
 from gruserve.conversion.graph.keras_form import call_with_weights
 from gruserve.conversion.graph.lowering import Lowering, Wire
@@ -70,7 +70,7 @@ class Convolution(Op, digest_name="Convolution"):
         return [call_with_weights(layer, [self.kernel, self.bias], operands[0])]
 
 
-def _read_window(call: Call) -> Window:
+def _read_window(call: LayerCall) -> Window:
     config, rank = call.config, int(call.layer.class_name[-2])
     if "nb_row" in config:
         sizes: tuple[int, ...] = (config.size("nb_row"), config.size("nb_col"))
@@ -81,7 +81,7 @@ def _read_window(call: Call) -> Window:
     return Window(sizes, strides, dilations, read_padding(call))
 
 
-def _convolved(call: Call, *ops: Op) -> Value:
+def _convolved(call: LayerCall, *ops: Op) -> Value:
     first = channels_first(call)
     x = move_axis(floats(call), 1, -1) if first else floats(call)
     for op in ops:
@@ -90,7 +90,7 @@ def _convolved(call: Call, *ops: Op) -> Value:
 
 
 @reads("Conv1D", "Conv2D", "Convolution1D", "Convolution2D", "AtrousConvolution1D", "AtrousConvolution2D")
-def read_convolution(call: Call) -> Value:
+def read_convolution(call: LayerCall) -> Value:
     window, filters = _read_window(call), call.config.size("filters", "nb_filter")
     bias_shape = [filters] if call.config.flag("use_bias", "bias", default=True) else None
     (groups,) = call.config.sizes("groups", count=1, default=1)
@@ -112,7 +112,7 @@ def read_convolution(call: Call) -> Value:
 
 
 @reads("DepthwiseConv1D", "DepthwiseConv2D", "SeparableConv1D", "SeparableConv2D")
-def read_depthwise_convolution(call: Call) -> Value:
+def read_depthwise_convolution(call: LayerCall) -> Value:
     call.config.ignore("groups")
     window = _read_window(call)
     depthwise = [*window.sizes, None, call.config.sizes("depth_multiplier", count=1, default=1)[0]]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gruserve.bundle import Array
-from gruserve.conversion.graph.calls import Call, Signal, reads, reads_function
+from gruserve.conversion.graph.calls import LayerCall, Signal, reads, reads_function
 from gruserve.conversion.graph.core import Op, Value
 from gruserve.conversion.graph.frames import streamed
 from gruserve.conversion.graph.functions import argument, first_tensor
@@ -65,7 +65,7 @@ class MatMul(Op, digest_name="MatMul"):
 
 
 @reads("Dense", "TimeDistributedDense")
-def read_dense(call: Call) -> Signal:
+def read_dense(call: LayerCall) -> Signal:
     units = call.config.size("units", "output_dim")
     biased = call.config.flag("use_bias", "bias", default=True)
     dense = Dense(*call.weights([None, units], [units] if biased else None))
@@ -73,7 +73,7 @@ def read_dense(call: Call) -> Signal:
 
 
 @reads("Highway")
-def read_highway(call: Call) -> Value:
+def read_highway(call: LayerCall) -> Value:
     x, bias = floats(call), [None] if call.config.flag("bias", default=True) else None
     weights = call.weights([None, None], [None, None], bias, bias)
     gate = Activation("sigmoid")(Dense(*weights[1::2])(x))
@@ -81,7 +81,7 @@ def read_highway(call: Call) -> Value:
 
 
 @reads_function("matmul")
-def read_matmul(call: Call) -> Value:
+def read_matmul(call: LayerCall) -> Value:
     left, right = alike(first_tensor(call), argument(call, 1, "x2", "b"))
     if argument(call, 2, "transpose_a", default=False):
         left = move_axis(left, -1, -2)

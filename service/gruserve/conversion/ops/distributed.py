@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gruserve.bundle import Array
-from gruserve.conversion.graph.calls import Call, Signal, reads
+from gruserve.conversion.graph.calls import LayerCall, Signal, reads
 from gruserve.conversion.graph.core import Graph, Op, Value
 from gruserve.conversion.graph.frames import streamed
 from gruserve.conversion.graph.keras_form import keras_model
@@ -74,7 +74,7 @@ def _is_stateful(layer: SavedLayer) -> bool:
 
 
 @reads("TimeDistributed")
-def read_time_distributed(call: Call) -> list[Signal]:
+def read_time_distributed(call: LayerCall) -> list[Signal]:
     call.config.ignore("layer")
     (inner,), mask, era = call.layer.inner, call.mask, call.era
     # Keras 2.2.1 began to hand masks to the wrapped layer, and Keras 2 to take them back from it.

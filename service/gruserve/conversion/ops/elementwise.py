@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gruserve.bundle import Array
-from gruserve.conversion.graph.calls import Call, Signal, reads_function
+from gruserve.conversion.graph.calls import LayerCall, Signal, reads_function
 from gruserve.conversion.graph.core import Op, Value
 from gruserve.conversion.graph.functions import argument, first_argument, first_tensor, function_name
 from gruserve.conversion.graph.lowering import Lowering, Wire
@@ -116,7 +116,7 @@ def cast(x: Value, dtype: str) -> Value:
     return x if x.dtype == dtype else Cast(dtype)(x)
 
 
-def floats(call: Call) -> Value:
+def floats(call: LayerCall) -> Value:
     """A layer's one input, in the dtype that the layer computes in."""
     return cast(call.input.value, call.dtype)
 
@@ -174,7 +174,7 @@ _COMPOSED: dict[str, tuple[Callable[..., Value], int]] = {
 
 
 @reads_function(*_BY_FUNCTION_NAME, *_COMPOSED)
-def read_arithmetic(call: Call) -> Value:
+def read_arithmetic(call: LayerCall) -> Value:
     name = str(function_name(call.layer))
     count = _COMPOSED[name][1] if name in _COMPOSED else _FUNCTIONS[_BY_FUNCTION_NAME[name]][1]
     operands = [first_argument(call), argument(call, 1, "y", "x2")] if count == 2 else [first_tensor(call)]
@@ -184,7 +184,7 @@ def read_arithmetic(call: Call) -> Value:
 
 
 @reads_function("cast", "converttotensor")
-def read_cast(call: Call) -> Signal:
+def read_cast(call: LayerCall) -> Signal:
     """A cast that changes nothing gives back the very tensor, with its mask."""
     x = first_tensor(call)
     dtype = argument(call, 1, "dtype", default=None) or x.dtype
@@ -192,18 +192,18 @@ def read_cast(call: Call) -> Signal:
 
 
 @reads_function("oneslike", "zeroslike")
-def read_filled_like(call: Call) -> Value:
+def read_filled_like(call: LayerCall) -> Value:
     x = first_tensor(call)
     filled = true_like(x) if function_name(call.layer) == "oneslike" else apply("logical_and", x, False)
     return cast(filled, computed_dtype(argument(call, 1, "dtype", default=None) or x.dtype))
 
 
 @reads_function("where")
-def read_where(call: Call) -> Value:
+def read_where(call: LayerCall) -> Value:
     return where(argument(call, 0, "condition"), argument(call, 1, "x", "x1"), argument(call, 2, "y", "x2"))
 
 
 @reads_function("clip", "clipbyvalue")
-def read_clip(call: Call) -> Value:
+def read_clip(call: LayerCall) -> Value:
     least, most = argument(call, 1, "x_min", "clip_value_min"), argument(call, 2, "x_max", "clip_value_max")
     return apply("minimum", apply("maximum", first_tensor(call), least), most)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gruserve.bundle import Array
-from gruserve.conversion.graph.calls import Call, Signal, reads, reads_function
+from gruserve.conversion.graph.calls import LayerCall, Signal, reads, reads_function
 from gruserve.conversion.graph.core import Op, Value
 from gruserve.conversion.graph.functions import argument
 from gruserve.conversion.graph.keras_form import call_with_weights
@@ -44,7 +44,7 @@ class Embedding(Op, digest_name="Embedding"):
 
 
 @reads("Embedding")
-def read_embedding(call: Call) -> Signal:
+def read_embedding(call: LayerCall) -> Signal:
     call.config.ignore("dropout", "use_one_hot_matmul")
     ids = call.input.value
     (table,) = call.weights([call.config.size("input_dim"), call.config.size("output_dim")])
@@ -52,7 +52,7 @@ def read_embedding(call: Call) -> Signal:
 
 
 @reads_function("onehot")
-def read_one_hot(call: Call) -> Value:
+def read_one_hot(call: LayerCall) -> Value:
     ids, depth = argument(call, 0, "x", "indices"), argument(call, 1, "num_classes", "depth")
     is_plain = call.args[2:] in ((), (1, 0)) and call.config.get("axis", default=-1) in (-1, ids.rank)
     if not is_plain or not 0 < depth <= MAX_REPEATS:

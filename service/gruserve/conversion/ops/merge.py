@@ -4,7 +4,7 @@ In Keras 1 and 2 a frame is kept if every mask keeps it. From 3.4 it is kept if 
 Minimum leave masked operands out.
 """
 
-from gruserve.conversion.graph.calls import Call, Signal, reads
+from gruserve.conversion.graph.calls import LayerCall, Signal, reads
 from gruserve.conversion.graph.core import Value
 from gruserve.conversion.graph.shapes import Length, broadcast, normalize_axis
 from gruserve.conversion.ops.dense import MatMul
@@ -20,11 +20,11 @@ _FUNCTIONS = {
 _KERAS_1_MODES = {"sum": "Add", "mul": "Multiply", "ave": "Average", "max": "Maximum"}
 
 
-def _any_mask_keeps(call: Call) -> bool:
+def _any_mask_keeps(call: LayerCall) -> bool:
     return call.era.version >= (3, 4)
 
 
-def _merged_mask(call: Call, masks: list[Value | None]) -> Value | None:
+def _merged_mask(call: LayerCall, masks: list[Value | None]) -> Value | None:
     given = list(dict.fromkeys(mask for mask in masks if mask is not None))
     if not given or (_any_mask_keeps(call) and None in masks):
         return None
@@ -63,7 +63,7 @@ def _stretched(signals: list[Signal]) -> list[Signal]:
     return list(map(stretched, signals))
 
 
-def _elementwise(call: Call, kind: str) -> Signal:
+def _elementwise(call: LayerCall, kind: str) -> Signal:
     rank = max(signal.value.rank for signal in call.inputs)
     signals = []
     for signal in _stretched(call.inputs):
@@ -79,7 +79,7 @@ def _elementwise(call: Call, kind: str) -> Signal:
     return Signal(y, _merged_mask(call, [signal.mask for signal in signals]))
 
 
-def _concatenated(call: Call, axis: object) -> Signal:
+def _concatenated(call: LayerCall, axis: object) -> Signal:
     values, masks = [signal.value for signal in call.inputs], [signal.mask for signal in call.inputs]
     axis = normalize_axis(axis, values[0].rank)
     if axis != 1:
@@ -95,7 +95,7 @@ def _concatenated(call: Call, axis: object) -> Signal:
     return Signal(y, _merged_mask(call, list(filled) if _any_mask_keeps(call) else masks))
 
 
-def _dot(call: Call, axes: object, least_norm: float | None) -> Value:
+def _dot(call: LayerCall, axes: object, least_norm: float | None) -> Value:
     if len(call.inputs) != 2:
         raise Unsupported(f"it takes two tensors, but is given {len(call.inputs)}")
     operands = []
@@ -111,7 +111,7 @@ def _dot(call: Call, axes: object, least_norm: float | None) -> Value:
     return y if ranks == [3, 3] else Squeeze(1 if ranks[0] == 2 else 2)(y)
 
 
-def _keras_1_cosine(call: Call) -> Value:
+def _keras_1_cosine(call: LayerCall) -> Value:
     one, other = (signal.value for signal in call.inputs)
     if (one.rank, other.rank) != (2, 2):
         raise Unsupported("it takes the cosine of more than two vectors")
@@ -122,23 +122,23 @@ def _keras_1_cosine(call: Call) -> Value:
 
 
 @reads(*_FUNCTIONS)
-def read_elementwise_merge(call: Call) -> Signal:
+def read_elementwise_merge(call: LayerCall) -> Signal:
     return _elementwise(call, call.layer.class_name)
 
 
 @reads("Concatenate")
-def read_concatenate(call: Call) -> Signal:
+def read_concatenate(call: LayerCall) -> Signal:
     return _concatenated(call, call.config.get("axis", default=-1))
 
 
 @reads("Dot")
-def read_dot(call: Call) -> Value:
+def read_dot(call: LayerCall) -> Value:
     least_norm = 1e-7 if call.era.major >= 3 else 1e-6
     return _dot(call, call.config.get("axes"), least_norm if call.config.flag("normalize") else None)
 
 
 @reads("Merge")
-def read_keras_1_merge(call: Call) -> Signal | Value:
+def read_keras_1_merge(call: LayerCall) -> Signal | Value:
     call.config.ignore("mode_type", "output_shape", "output_shape_type", "output_mask_type", "arguments")
     mode = call.config.choice("mode", of=(*_KERAS_1_MODES, "concat", "dot", "cos"))
     concat_axis, dot_axes = call.config.get("concat_axis", default=-1), call.config.get("dot_axes", default=-1)

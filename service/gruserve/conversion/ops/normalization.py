@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from gruserve.bundle import Array
-from gruserve.conversion.graph.calls import Call, Signal, as_weight, reads
+from gruserve.conversion.graph.calls import LayerCall, Signal, as_weight, reads
 from gruserve.conversion.graph.core import Value
 from gruserve.conversion.graph.shapes import fixed, normalize_axes, normalize_axis
 from gruserve.conversion.ops.elementwise import apply, floats
@@ -25,13 +25,13 @@ def _spread(weight: Array, x: Value, axes: tuple[int, ...]) -> Array:
     return weight.reshape([fixed(x.shape[axis]) if axis in axes else 1 for axis in range(min(axes, default=0), x.rank)])
 
 
-def _scale_and_centre(call: Call, x: Value, axes: tuple[int, ...], weights: list[Array], scaled: bool) -> Signal:
+def _scale_and_centre(call: LayerCall, x: Value, axes: tuple[int, ...], weights: list[Array], scaled: bool) -> Signal:
     for function, weight in zip(["multiply", "add"] if scaled else ["add"], weights, strict=False):
         x = apply(function, x, _spread(weight, x, axes))
     return call.keeping_mask(x)
 
 
-def _affine_weights(call: Call, shape: list[int], *more: list[int]) -> tuple[list[Array], bool]:
+def _affine_weights(call: LayerCall, shape: list[int], *more: list[int]) -> tuple[list[Array], bool]:
     scaled, centred = call.config.flag("scale", default=True), call.config.flag("center", default=True)
     return call.weights(shape if scaled else None, shape if centred else None, *more), scaled
 
@@ -43,7 +43,7 @@ def _standardized(x: Value, axes: object, epsilon: float, centred: bool = True) 
 
 
 @reads("BatchNormalization", "BatchNormalizationV1", "BatchNormalizationV2", "SyncBatchNormalization")
-def read_batch_normalization(call: Call) -> Signal:
+def read_batch_normalization(call: LayerCall) -> Signal:
     call.config.ignore("momentum", "synchronized", "fused", "renorm_clipping", "renorm_momentum")
     if call.config.get("mode", default=0) != 0 or (call.config.flag("training") and call.config.flag("trainable")):
         raise Unsupported("it normalises with the statistics of each batch, so one request would change another's")
@@ -59,7 +59,7 @@ def read_batch_normalization(call: Call) -> Signal:
 
 
 @reads("LayerNormalization")
-def read_layer_normalization(call: Call) -> Signal:
+def read_layer_normalization(call: LayerCall) -> Signal:
     x = floats(call)
     axes = normalize_axes(call.config.get("axis", default=-1), x.rank)
     epsilon = call.config.number("epsilon", default=1e-3)
@@ -72,7 +72,7 @@ def read_layer_normalization(call: Call) -> Signal:
 
 
 @reads("RMSNormalization")
-def read_rms_normalization(call: Call) -> Value:
+def read_rms_normalization(call: LayerCall) -> Value:
     x = floats(call)
     axes = normalize_axes(call.config.get("axis", default=-1), x.rank)
     square = reduce("mean", apply("multiply", x, x), axes, keepdims=True)
@@ -81,7 +81,7 @@ def read_rms_normalization(call: Call) -> Value:
 
 
 @reads("GroupNormalization")
-def read_group_normalization(call: Call) -> Signal:
+def read_group_normalization(call: LayerCall) -> Signal:
     x = floats(call)
     last = x.rank - 1
     if normalize_axis(call.config.get("axis", default=-1), x.rank) != last or call.mask is not None:
@@ -95,17 +95,17 @@ def read_group_normalization(call: Call) -> Signal:
 
 
 @reads("UnitNormalization")
-def read_unit_normalization(call: Call) -> Signal:
+def read_unit_normalization(call: LayerCall) -> Signal:
     least_norm = 1e-12 if call.era.version >= (3, 6) else 1e-6
     return call.keeping_mask(l2_normalize(floats(call), call.config.get("axis", default=-1), least_norm))
 
 
-def _preprocessed(call: Call, y: Value) -> Signal:
+def _preprocessed(call: LayerCall, y: Value) -> Signal:
     return Signal(y, call.mask if call.era.major >= 3 else None)
 
 
 @reads("Normalization")
-def read_normalization(call: Call) -> Signal:
+def read_normalization(call: LayerCall) -> Signal:
     x = floats(call)
     axes = normalize_axes(call.config.get("axis", default=[]), x.rank)
     sizes = _sizes(x, axes)
@@ -124,6 +124,6 @@ def _filled(array: Array, sizes: list[int]) -> Array:
 
 
 @reads("Rescaling")
-def read_rescaling(call: Call) -> Signal:
+def read_rescaling(call: LayerCall) -> Signal:
     scale, offset = as_weight(call.config.get("scale"), call.dtype), call.config.get("offset", default=0.0)
     return _preprocessed(call, apply("add", apply("multiply", floats(call), scale), as_weight(offset, call.dtype)))

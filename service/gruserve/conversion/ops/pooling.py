@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gruserve.bundle import Array
-from gruserve.conversion.graph.calls import Call, reads
+from gruserve.conversion.graph.calls import LayerCall, reads
 from gruserve.conversion.graph.core import Op, Value
 from gruserve.conversion.graph.lowering import Lowering, Wire
 from gruserve.conversion.graph.shapes import TensorType
@@ -60,7 +60,7 @@ class Pool(Op, digest_name="Pool"):
 
 
 @reads("MaxPooling1D", "MaxPooling2D", "AveragePooling1D", "AveragePooling2D")
-def read_pooling(call: Call) -> Value:
+def read_pooling(call: LayerCall) -> Value:
     rank = int(call.layer.class_name[-2])
     sizes = call.config.sizes("pool_size", "pool_length", count=rank, default=2)
     strides = call.config.sizes("strides", "stride", count=rank, default=sizes)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gruserve.bundle import Array
-from gruserve.conversion.graph.calls import Call, reads, reads_function
+from gruserve.conversion.graph.calls import LayerCall, reads, reads_function
 from gruserve.conversion.graph.core import Op, Value
 from gruserve.conversion.graph.frames import present, progress, streamed
 from gruserve.conversion.graph.functions import argument, first_tensor, function_name
@@ -117,7 +117,7 @@ def l2_normalize(x: Value, axes: object, least_norm: float) -> Value:
 
 
 @reads("GlobalAveragePooling1D", "GlobalAveragePooling2D", "GlobalMaxPooling1D", "GlobalMaxPooling2D")
-def read_global_pooling(call: Call) -> Value:
+def read_global_pooling(call: LayerCall) -> Value:
     x, mask = floats(call), call.mask
     first, keepdims = channels_first(call), call.config.flag("keepdims")
     axes = range(2, x.rank) if first else range(1, x.rank - 1)
@@ -139,7 +139,7 @@ _BY_FUNCTION_NAME = {prefix + kind: kind for kind in _KINDS for prefix in ("", "
 
 
 @reads_function(*_BY_FUNCTION_NAME)
-def read_reduction(call: Call) -> Value:
+def read_reduction(call: LayerCall) -> Value:
     x = first_tensor(call)
     axes, keepdims = argument(call, 1, "axis", default=None), argument(call, 2, "keepdims", default=False)
     function = _BY_FUNCTION_NAME[str(function_name(call.layer))]
@@ -149,12 +149,12 @@ def read_reduction(call: Call) -> Value:
 
 
 @reads_function("cumsum")
-def read_cumulative_sum(call: Call) -> Value:
+def read_cumulative_sum(call: LayerCall) -> Value:
     x = first_tensor(call)
     return CumulativeSum(normalize_axis(argument(call, 1, "axis"), x.rank))(x)
 
 
 @reads_function("l2normalize")
-def read_l2_normalize(call: Call) -> Value:
+def read_l2_normalize(call: LayerCall) -> Value:
     least_square = argument(call, 2, "epsilon", default=1e-12)
     return l2_normalize(first_tensor(call), argument(call, 1, "axis", "dim"), least_square**0.5)

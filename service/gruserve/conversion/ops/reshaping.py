@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gruserve.bundle import Array
-from gruserve.conversion.graph.calls import Call, reads, reads_function
+from gruserve.conversion.graph.calls import LayerCall, reads, reads_function
 from gruserve.conversion.graph.core import Op, Value
 from gruserve.conversion.graph.frames import streamed
 from gruserve.conversion.graph.functions import argument, first_tensor
@@ -199,7 +199,7 @@ def concat(values: Sequence[Value], axis: int) -> Value:
     return Concat(normalize_axis(axis, values[0].rank))(*alike(*values))
 
 
-def channels_first(call: Call) -> bool:
+def channels_first(call: LayerCall) -> bool:
     known = ("channels_last", "channels_first", "tf", "th")
     return call.config.choice("data_format", "dim_ordering", of=known) in ("channels_first", "th")
 
@@ -230,12 +230,12 @@ def _is_carried_over(dims: tuple[Dim, ...], target: list[int]) -> bool:
 
 
 @reads("Reshape")
-def read_reshape(call: Call) -> Value:
+def read_reshape(call: LayerCall) -> Value:
     return reshape_rows(call.input.value, call.config.get("target_shape"))
 
 
 @reads("Flatten")
-def read_flatten(call: Call) -> Value:
+def read_flatten(call: LayerCall) -> Value:
     x = call.input.value
     x = move_axis(x, 1, -1) if channels_first(call) and x.rank > 2 else x
     if math.prod(map(fixed, x.shape[2:])) == 1:
@@ -244,41 +244,41 @@ def read_flatten(call: Call) -> Value:
 
 
 @reads("Permute")
-def read_permute(call: Call) -> Value:
+def read_permute(call: LayerCall) -> Value:
     return Transpose((0, *call.config.get("dims")))(call.input.value)
 
 
 @reads("RepeatVector")
-def read_repeat_vector(call: Call) -> Value:
+def read_repeat_vector(call: LayerCall) -> Value:
     return Repeat(1, call.config.size("n"))(expand_dims(call.input.value, 1))
 
 
 @reads("UpSampling1D")
-def read_upsampling(call: Call) -> Value:
+def read_upsampling(call: LayerCall) -> Value:
     return Repeat(1, call.config.size("size", "length"))(call.input.value)
 
 
 @reads_function("transpose")
-def read_transpose(call: Call) -> Value:
+def read_transpose(call: LayerCall) -> Value:
     x = first_tensor(call)
     order = argument(call, 1, "axes", "perm", default=None) or range(x.rank - 1, -1, -1)
     return Transpose(tuple(normalize_axis(axis, x.rank) for axis in order))(x)
 
 
 @reads_function("swapaxes")
-def read_swap_axes(call: Call) -> Value:
+def read_swap_axes(call: LayerCall) -> Value:
     x = first_tensor(call)
     one, other = (normalize_axis(argument(call, i, f"axis{i}"), x.rank) for i in (1, 2))
     return Transpose(tuple({one: other, other: one}.get(axis, axis) for axis in range(x.rank)))(x)
 
 
 @reads_function("moveaxis")
-def read_move_axis(call: Call) -> Value:
+def read_move_axis(call: LayerCall) -> Value:
     return move_axis(first_tensor(call), argument(call, 1, "source"), argument(call, 2, "destination"))
 
 
 @reads_function("reshape")
-def read_reshape_function(call: Call) -> Value:
+def read_reshape_function(call: LayerCall) -> Value:
     x = first_tensor(call)
     batch, *target = argument(call, 1, "newshape", "shape")
     sizes = [dim.habitual if isinstance(dim, Length) and dim.habitual else fixed(dim) for dim in x.shape[1:]]
@@ -288,12 +288,12 @@ def read_reshape_function(call: Call) -> Value:
 
 
 @reads_function("expanddims")
-def read_expand_dims(call: Call) -> Value:
+def read_expand_dims(call: LayerCall) -> Value:
     return expand_dims(first_tensor(call), argument(call, 1, "axis"))
 
 
 @reads_function("squeeze")
-def read_squeeze(call: Call) -> Value:
+def read_squeeze(call: LayerCall) -> Value:
     x = first_tensor(call)
     ones = [axis for axis, dim in enumerate(x.shape) if 1 in (dim, isinstance(dim, Length) and dim.habitual)]
     for axis in reversed(normalize_axes(argument(call, 1, "axis", default=ones), x.rank)):
@@ -302,24 +302,24 @@ def read_squeeze(call: Call) -> Value:
 
 
 @reads_function("concat", "concatenate")
-def read_concat(call: Call) -> Value:
+def read_concat(call: LayerCall) -> Value:
     return concat(argument(call, 0, "values", "xs"), argument(call, 1, "axis", default=0))
 
 
 @reads_function("stack")
-def read_stack(call: Call) -> Value:
+def read_stack(call: LayerCall) -> Value:
     axis = argument(call, 1, "axis", default=0)
     return concat([expand_dims(x, axis) for x in argument(call, 0, "values", "x", "xs")], axis)
 
 
 @reads_function("repeat")
-def read_repeat(call: Call) -> Value:
+def read_repeat(call: LayerCall) -> Value:
     x = first_tensor(call)
     return Repeat(normalize_axis(argument(call, 2, "axis"), x.rank), int(argument(call, 1, "repeats")))(x)
 
 
 @reads_function("tile")
-def read_tile(call: Call) -> Value:
+def read_tile(call: LayerCall) -> Value:
     x = first_tensor(call)
     for axis, times in zip(range(x.rank), argument(call, 1, "repeats", "multiples"), strict=True):
         if times != 1:
@@ -330,7 +330,7 @@ def read_tile(call: Call) -> Value:
 
 
 @reads_function("broadcastto")
-def read_broadcast_to(call: Call) -> Value:
+def read_broadcast_to(call: LayerCall) -> Value:
     x = first_tensor(call)
     for axis, size in zip(range(x.rank), argument(call, 1, "shape"), strict=True):
         if x.shape[axis] == 1 and size != 1:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gruserve.bundle import Array
-from gruserve.conversion.graph.calls import Call, reads, reads_function
+from gruserve.conversion.graph.calls import LayerCall, reads, reads_function
 from gruserve.conversion.graph.core import Op, Value
 from gruserve.conversion.graph.frames import first_index, progress, require_frames_second, streamed, take_frames
 from gruserve.conversion.graph.functions import argument, first_tensor
@@ -186,7 +186,7 @@ def _sliced(x: Value, axis: int, part: slice) -> Value:
 
 
 @reads_function("getitem")
-def read_get_item(call: Call) -> Value:
+def read_get_item(call: LayerCall) -> Value:
     x, key = first_tensor(call), argument(call, 1, "key", "slice_spec")
     parts = list(key) if isinstance(key, list) else [key]
     if not all(part is None or part is ... or isinstance(part, int | slice) for part in parts):
@@ -205,7 +205,7 @@ def read_get_item(call: Call) -> Value:
 
 
 @reads_function("flip", "reverse")
-def read_flip(call: Call) -> Value:
+def read_flip(call: LayerCall) -> Value:
     x = first_tensor(call)
     for axis in normalize_axes(argument(call, 1, "axis"), x.rank):
         x = reverse(x, axis)
@@ -213,7 +213,7 @@ def read_flip(call: Call) -> Value:
 
 
 @reads_function("split")
-def read_split(call: Call) -> list[Value]:
+def read_split(call: LayerCall) -> list[Value]:
     x = first_tensor(call)
     how = argument(call, 1, "indices_or_sections", "num_or_size_splits")
     axis = normalize_axis(argument(call, 2, "axis", default=0), x.rank)
@@ -228,7 +228,7 @@ def read_split(call: Call) -> list[Value]:
 
 
 @reads_function("unstack")
-def read_unstack(call: Call) -> list[Value]:
+def read_unstack(call: LayerCall) -> list[Value]:
     x = first_tensor(call)
     axis = normalize_axis(argument(call, 2, "axis", default=0), x.rank)
     call.config.ignore("num")
@@ -236,7 +236,7 @@ def read_unstack(call: Call) -> list[Value]:
 
 
 @reads_function("pad")
-def read_pad(call: Call) -> Value:
+def read_pad(call: LayerCall) -> Value:
     x = first_tensor(call)
     mode, value = argument(call, 2, "mode", default="constant"), argument(call, 3, "constant_values", default=0)
     if mode.lower() != "constant" or value:
@@ -246,7 +246,7 @@ def read_pad(call: Call) -> Value:
     return x
 
 
-def _margins(call: Call, key: str) -> list[tuple[int, int, int]]:
+def _margins(call: LayerCall, key: str) -> list[tuple[int, int, int]]:
     """(axis, before, after) for each spatial axis."""
     count = int(call.layer.class_name[-2])
     given = np.asarray(call.config.get(key))
@@ -260,7 +260,7 @@ def _margins(call: Call, key: str) -> list[tuple[int, int, int]]:
 
 
 @reads("ZeroPadding1D", "ZeroPadding2D")
-def read_zero_padding(call: Call) -> Value:
+def read_zero_padding(call: LayerCall) -> Value:
     x = call.input.value
     for axis, before, after in _margins(call, "padding"):
         x = Pad(axis, before, after)(x) if before or after else x
@@ -268,7 +268,7 @@ def read_zero_padding(call: Call) -> Value:
 
 
 @reads("Cropping1D", "Cropping2D")
-def read_cropping(call: Call) -> Value:
+def read_cropping(call: LayerCall) -> Value:
     x = call.input.value
     for axis, before, after in _margins(call, "cropping"):
         x = _sliced(x, axis, slice(before, -after or None))

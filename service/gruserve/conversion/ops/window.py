@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from gruserve.bundle import Array
-from gruserve.conversion.graph.calls import Call
+from gruserve.conversion.graph.calls import LayerCall
 from gruserve.conversion.graph.core import Digested
 from gruserve.conversion.graph.frames import streamed, with_history
 from gruserve.conversion.graph.lowering import END, LooksAhead, Lowering, Wire
@@ -97,5 +97,5 @@ class Window(Digested, digest_name="Window"):
         return b.transpose(y, 0, *range(2, self.rank + 2), 1)
 
 
-def read_padding(call: Call) -> str:
+def read_padding(call: LayerCall) -> str:
     return str(call.config.choice("padding", "border_mode", of=("valid", "same", "causal")))

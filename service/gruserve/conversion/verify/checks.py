@@ -1,6 +1,6 @@
 """Compares a bundle's graphs with what they must give, and refuses on a difference past the bound."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from gruserve.bundle import Array
-from gruserve.conversion.exporters.trial import open_trial
+from gruserve.bundle.closeness import FLOAT32_BOUND, difference
+from gruserve.bundle.laws import Predict, Runs
 from gruserve.conversion.graph.core import Graph
 from gruserve.conversion.graph.program import Program, Reference
-from gruserve.conversion.verify.laws import Runs
 from gruserve.conversion.verify.probes import ROWS, candidates, check_size, frames_for, padding_values
+from gruserve.conversion.verify.written import open_written
 from gruserve.errors import GruserveError, Refusal
 
-FLOAT32_BOUND = 2e-5
 FLOAT64_BOUND = 1e-10
 HALF_BOUND = 1e-2
 # Two float32 evaluations round differently, so either may be some times further from the truth than the other.
@@ -34,15 +34,7 @@ class Check:
     bound: float
 
 
-def difference(got: Sequence[Array], expected: Sequence[Array]) -> float:
-    if [np.shape(x) for x in got] != [np.shape(x) for x in expected]:
-        return float("inf")
-    wide = [np.asarray(want, np.result_type(want, np.float64)) for want in expected]
-    errors = [np.max(np.abs(x - want) / (1 + np.abs(want)), initial=0) for x, want in zip(got, wide, strict=True)]
-    return float(np.nan_to_num(np.max(errors), nan=np.inf, posinf=np.inf))
-
-
-class Proof:
+class Verification:
     """`inputs` and `expected` become the bundle's probes. `graph` is the canonical form, if the program has one."""
 
     def __init__(self, program: Program, graph: Graph | None, references: list[Reference], written: Path) -> None:
@@ -67,24 +59,20 @@ class Proof:
     def check_export(self, written: Path) -> None:
         self._laws(written.name, self._open(written), against=PLAIN if self._graph else "the bundle's own graph")
 
-    def check_function(self, name: str, run: Callable[[list[Array]], list[Array]]) -> None:
+    def check_function(self, name: str, run: Predict) -> None:
         self._compare(f"{name} against {PLAIN}", partial(run, self.inputs), self.expected, self.bound)
 
     def _open(self, written: Path) -> Runs:
         try:
-            return Runs(self._program.signature, open_trial(written))
+            return Runs(self._program.signature, open_written(written, self._program.signature))
         except GruserveError:
             raise
         except Exception as error:
             raise Refusal(f"the converted {written.name} does not load: {error}") from error
 
     def _laws(self, name: str, runs: Runs, against: str | None) -> None:
-        signature = self._program.signature
-        ways = [(f"{name} against {against}", runs.whole)] if against else []
-        ways += [(f"{name} in chunks against whole", runs.chunked)] if signature.streams else []
-        ways += [(f"{name} row by row against batched", runs.alone)] if signature.batches else []
-        for compared, run in ways:
-            self._compare(compared, partial(run, self.inputs), self.expected, self.bound)
+        for compared, run in (({f"against {against}": runs.whole} if against else {}) | runs.laws()).items():
+            self._compare(f"{name} {compared}", partial(run, self.inputs), self.expected, self.bound)
 
     def _compare(self, compared: str, run: Callable[[], list[Array]], expected: list[Array], bound: float) -> None:
         try:
@@ -100,9 +88,7 @@ class Proof:
             return iter([self._program.draw(rows, frames)])
         return candidates(self._program.signature, rows, frames, padding_values(self._graph) if self._graph else [])
 
-    def _probe(
-        self, run: Callable[[list[Array]], list[Array]], rows: int, frames: int
-    ) -> tuple[list[Array], list[Array]]:
+    def _probe(self, run: Predict, rows: int, frames: int) -> tuple[list[Array], list[Array]]:
         cause = "its outputs are not finite"
         for inputs in self._candidates(rows, frames):
             try:

@@ -1,18 +1,14 @@
-from collections.abc import Callable
 from pathlib import Path
 
 import onnx
 
-from gruserve.bundle import Array, Signature, Tensor
+from gruserve.bundle import Signature, Tensor
 from gruserve.conversion.frameworks import Framework, require
 from gruserve.conversion.onnx.edit import opset_of
 
-SIGNATURE = "serving_default"
-PURPOSE = "writing a SavedModel"
-
 
 def write_saved_model(onnx_file: Path, signature: Signature, folder: Path) -> None:
-    require(Framework.TENSORFLOW, PURPOSE)
+    require(Framework.TENSORFLOW, "writing a SavedModel")
     import tensorflow as tf
 
     from gruserve.conversion.exporters.savedmodel.translate import translate
@@ -35,23 +31,10 @@ def write_saved_model(onnx_file: Path, signature: Signature, folder: Path) -> No
         saved = builder.Builder(str(folder))
         definition = builder.predict_signature_def(takes, gives)
         saved.add_meta_graph_and_variables(
-            session, [builder.SERVING], {SIGNATURE: definition}, clear_devices=True, strip_default_attrs=True
+            session, [builder.SERVING], {"serving_default": definition}, clear_devices=True, strip_default_attrs=True
         )
         saved.save()
 
 
 def _shape(tensor: Tensor) -> list[int | None]:
     return [axis if isinstance(axis, int) else None for axis in tensor.shape]
-
-
-def open_saved_model(folder: Path) -> Callable[[dict[str, Array]], dict[str, Array]]:
-    require(Framework.TENSORFLOW, PURPOSE)
-    import tensorflow as tf
-
-    loaded = tf.saved_model.load(str(folder))
-
-    def run(feeds: dict[str, Array]) -> dict[str, Array]:
-        results = loaded.signatures[SIGNATURE](**{name: tf.constant(array) for name, array in feeds.items()})
-        return {name: value.numpy() for name, value in results.items()}
-
-    return run

@@ -8,8 +8,8 @@ from gruserve.bundle.processing import TextVectorizer
 from gruserve.conversion.graph.calls import (
     FUNCTION_READERS,
     LAYER_READERS,
-    Call,
     Config,
+    LayerCall,
     Signal,
     WrongWeights,
     signals_in,
@@ -23,8 +23,6 @@ from gruserve.conversion.importers.keras.axes import InputAxes, StartOver
 from gruserve.conversion.importers.keras.graph_ops import as_function_call
 from gruserve.conversion.importers.keras.stateful import carries_all_state, last_frame, needs_earlier_frames
 from gruserve.conversion.importers.keras.values import substitute
-from gruserve.conversion.importers.request import Request
-from gruserve.conversion.importers.tensorflow.hook import trace
 from gruserve.conversion.ops import register_readers
 from gruserve.conversion.ops.attention import refs_that_lose_masks
 from gruserve.conversion.ops.elementwise import cast, computed_dtype
@@ -35,22 +33,24 @@ MAX_CALLS = 20_000
 _HALF_PRECISION = ("float16", "bfloat16", "mixed_float16", "mixed_bfloat16")
 # What a config with values of the wrong type or size makes a reader raise.
 _MALFORMED = (TypeError, ValueError, IndexError, KeyError, AttributeError, ArithmeticError)
+# Gives the outputs of a call, with these keyword arguments, that no op can make for this reason.
+Fallback = Callable[[LayerCall, dict[str, Any], str], list[Signal]]
 
 
-def build_model(saved: SavedKeras, request: Request) -> CanonicalModel:
+def build_model(saved: SavedKeras, fallback: Fallback) -> CanonicalModel:
     register_readers()
-    model, last_frames = _read_model(saved, request, keeps_last_frames=carries_all_state(saved.network))
+    model, last_frames = _read_model(saved, fallback, keeps_last_frames=carries_all_state(saved.network))
     if needs_earlier_frames(model.graph, last_frames):
-        model, _ = _read_model(saved, request, keeps_last_frames=False)
+        model, _ = _read_model(saved, fallback, keeps_last_frames=False)
     return model
 
 
-def _read_model(saved: SavedKeras, request: Request, keeps_last_frames: bool) -> tuple[CanonicalModel, set[Value]]:
+def _read_model(saved: SavedKeras, fallback: Fallback, keeps_last_frames: bool) -> tuple[CanonicalModel, set[Value]]:
     axes = InputAxes([_shape_of(given, saved.network) for given in saved.network.inputs])
 
     def read() -> tuple[CanonicalModel, set[Value]]:
         while True:
-            reading = _Reading(saved, request, axes, keeps_last_frames)
+            reading = _Reading(saved, fallback, axes, keeps_last_frames)
             try:
                 model = reading.model()
             except (StartOver, Refusal) as error:
@@ -104,13 +104,13 @@ def _shape_of(given: SavedInput, network: Network) -> Sequence[int | None]:
 class _Reading:
     """One attempt at reading the model. Once it has learned something of the input axes, it only looks for more."""
 
-    def __init__(self, saved: SavedKeras, request: Request, axes: InputAxes, keeps_last_frames: bool) -> None:
+    def __init__(self, saved: SavedKeras, fallback: Fallback, axes: InputAxes, keeps_last_frames: bool) -> None:
         self.era = saved.era
         self.had_fixed_batch = any(given.shape and given.shape[0] for given in saved.network.inputs)
         self._known = axes.lessons
         self.last_frames: set[Value] = set()
         self._keeps_last_frames = keeps_last_frames
-        self._saved, self._request, self._axes = saved, request, axes
+        self._saved, self._fallback, self._axes = saved, fallback, axes
         self._path: list[str] = []
         self._layers: dict[str, str] = {}
         self._warnings: dict[str, None] = {}
@@ -226,7 +226,7 @@ class _Reading:
         except WrongWeights as error:
             raise Unsupported(f"{error}; check that the architecture and the weights belong together") from error
         except Unsupported as error:
-            return trace(call, kwargs, self._request, str(error))
+            return self._fallback(call, kwargs, str(error))
 
     def _nested(self, network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Signal]:
         signals, given = list(signals_in(args[:1])), kwargs.get("mask")
@@ -237,7 +237,7 @@ class _Reading:
                 signals[index] = Signal(signals[index].value, mask.value)
         return self._network(network, signals)
 
-    def _read(self, call: Call) -> list[Signal]:
+    def _read(self, call: LayerCall) -> list[Signal]:
         if call.layer.class_name == "TensorFlowOpLayer":
             call = self._call(*as_function_call(call.layer, call.args))
         layer, function = call.layer, function_name(call.layer)
@@ -258,16 +258,16 @@ class _Reading:
             return [Signal(signal.value) for signal in signals]
         return signals
 
-    def _call(self, layer: SavedLayer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    def _call(self, layer: SavedLayer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LayerCall:
         if function_name(layer):
             settings = {key: value for key, value in layer.config.items() if key != "dtype" or layer.operation}
-            return Call(layer, args, Config(settings | kwargs), "float32", self)
+            return LayerCall(layer, args, Config(settings | kwargs), "float32", self)
         signals = list(signals_in(args[:1]))
         dtype = self._dtype(layer, signals)
         if layer.class_name != "Embedding" and any(s.value.dtype in {"float32", "float64"} - {dtype} for s in signals):
             signals = [Signal(cast(s.value, dtype), s.mask) if "float" in s.value.dtype else s for s in signals]
             args = (signals[0] if isinstance(args[0], Signal) else signals, *args[1:])
-        return Call(layer, args, Config(layer.config | kwargs), dtype, self)
+        return LayerCall(layer, args, Config(layer.config | kwargs), dtype, self)
 
     def _dtype(self, layer: SavedLayer, inputs: list[Signal]) -> str:
         """Standalone Keras 2 cast nothing, so there the weights and the inputs tell."""
@@ -283,7 +283,7 @@ class _Reading:
         dtypes = [weight.dtype.name for leaf in _leaves(layer) for weight in leaf.weights[:1]]
         return "float64" if "float64" in (dtypes or [signal.value.dtype for signal in inputs]) else "float32"
 
-    def _token_ids(self, call: Call) -> Signal:
+    def _token_ids(self, call: LayerCall) -> Signal:
         """Text is tokenised outside the graph, whose input is then what this layer gives."""
         if call.input.value not in self._texts or call.layer.vocabulary is None:
             raise Refusal(

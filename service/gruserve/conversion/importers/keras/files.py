@@ -5,21 +5,19 @@ import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO
 
 from gruserve.checkpoints.content import MAX_JSON_BYTES, Kind
 from gruserve.checkpoints.discovery import files_of
-from gruserve.conversion.graph.saved import Era
-from gruserve.conversion.importers.keras.assembly import assemble
-from gruserve.conversion.importers.keras.documents import Damaged, as_model_entry, parse_json, reading
+from gruserve.conversion.importers.keras.documents import Damaged, as_model_entry, parse_json
 from gruserve.conversion.importers.keras.era import KERAS_1, KERAS_3, parse_stamp
 from gruserve.conversion.importers.keras.hdf5 import Allowance, Hdf5, open_hdf5
 from gruserve.conversion.importers.keras.listed_weights import Listed
+from gruserve.conversion.importers.keras.stored import Stored
 from gruserve.conversion.importers.keras.tree_weights import Tree, normal_path
 from gruserve.conversion.importers.keras.values import leaves
-from gruserve.conversion.importers.request import Imported, Request
 
 MAX_MEMBERS = 10_000
 _IN_MEMORY_BYTES = 16 * 2**20
@@ -27,23 +25,7 @@ _IN_MEMORY_BYTES = 16 * 2**20
 Opener = Callable[[str], IO[bytes]]
 
 
-@dataclass(frozen=True)
-class Stored:
-    """architecture: None in a file of weights alone. era: None if the file doesn't show it."""
-
-    format: str
-    architecture: dict[str, Any] | None
-    weights: Listed | Tree
-    era: Era | None
-
-
-def import_keras_file(request: Request, kind: Kind) -> Imported:
-    with reading(request.source):
-        stored = _read(request.source, kind)
-    return assemble(request, stored.format, stored.weights, stored.architecture, stored.era)
-
-
-def _read(source: Path, kind: Kind) -> Stored:
+def read_keras_file(source: Path, kind: Kind) -> Stored:
     stored_bytes = sum(file.stat().st_size for file in files_of(source))
     if kind is Kind.HDF5:
         with source.open("rb") as stream, open_hdf5(stream, Allowance(stored_bytes)) as file:

@@ -15,14 +15,15 @@ import numpy as np
 from onnx import ModelProto
 
 from gruserve.bundle import ONNX_GRAPH, Array, Origin, Signature, next_name
+from gruserve.bundle.laws import Predict
 from gruserve.conversion.graph.program import Program, Reference
 from gruserve.conversion.importers.onnx import runtime
-from gruserve.conversion.importers.onnx.bench import Bench, Source
 from gruserve.conversion.importers.onnx.file import WEIGHTS, write_model
 from gruserve.conversion.importers.onnx.fit import Fitted, fit
+from gruserve.conversion.importers.onnx.graph_runner import GraphRunner, Source
 from gruserve.conversion.importers.onnx.guards import guard_lookups, guard_recurrent_nodes
 from gruserve.conversion.importers.onnx.layers import name_nodes_after_layers
-from gruserve.conversion.importers.onnx.pairs import Run, likely_pairs, pair_state
+from gruserve.conversion.importers.onnx.pairs import likely_pairs, pair_state
 from gruserve.conversion.importers.onnx.ports import (
     BATCH,
     TIME,
@@ -37,6 +38,7 @@ from gruserve.conversion.importers.onnx.state import DoesNotStream, Stateful, li
 from gruserve.conversion.importers.request import Imported, Request
 from gruserve.conversion.importers.user_code import blamed_on
 from gruserve.conversion.onnx import edit
+from gruserve.conversion.onnx.runtime import open_session
 from gruserve.errors import Refusal
 
 
@@ -94,14 +96,14 @@ def _adapt(request: Request, export: Export | None, sandbox: Sandbox) -> Importe
     model = ModelProto.FromString(opened.repaired)
     declared = declared_inputs(model.graph)
     guard_lookups(model, declared)
-    bench = Bench(sandbox, scratch.path, export.source if export and export.source.any_size else None)
+    runner = GraphRunner(sandbox, scratch.path, export.source if export and export.source.any_size else None)
 
     if request.state_pairs:
-        paired = pair_state(bench, model, declared, request.state_pairs)
+        paired = pair_state(runner, model, declared, request.state_pairs)
         fitted, stateful, why_not_streaming = paired.fitted, paired.stateful, None
     else:
-        fitted, stateful, why_not_streaming = _with_lifted_state(bench, fit(bench, model, declared))
-    source = export.source if export else _on_onnxruntime(bench, opened, scratch, fitted)
+        fitted, stateful, why_not_streaming = _with_lifted_state(runner, fit(runner, model, declared))
+    source = export.source if export else _on_onnxruntime(runner, opened, scratch, fitted)
     run = paired.from_zeros(source.run) if request.state_pairs else source.run
 
     inputs = tuple(
@@ -111,9 +113,9 @@ def _adapt(request: Request, export: Export | None, sandbox: Sandbox) -> Importe
         for port in fitted.inputs
     )
     outputs, state = (tuple(port.tensor() for port in ports) for ports in (fitted.outputs, stateful.states))
-    final, values = _finished(fitted, stateful, opened), bench.values
+    final, values = _finished(fitted, stateful, opened), runner.values
     if why_not_streaming:
-        guard_recurrent_nodes(final, refuse_empty_rows=bench.judge is not None)
+        guard_recurrent_nodes(final, refuse_empty_rows=runner.judge is not None)
 
     def draw_inputs(rows: int, frames: int) -> list[Array]:
         sizes = fitted.sizes | {BATCH: rows} | dict.fromkeys(fitted.clocks if fitted.any_length else (), frames)
@@ -134,9 +136,9 @@ def _adapt(request: Request, export: Export | None, sandbox: Sandbox) -> Importe
     return Imported(origin, program, [_reference(source.name, run, fitted)], warnings)
 
 
-def _with_lifted_state(bench: Bench, fitted: Fitted) -> tuple[Fitted, Stateful, str | None]:
+def _with_lifted_state(runner: GraphRunner, fitted: Fitted) -> tuple[Fitted, Stateful, str | None]:
     try:
-        return fitted, lift_state(bench, fitted), None
+        return fitted, lift_state(runner, fitted), None
     except DoesNotStream as error:
         why = str(error)
     if likely := likely_pairs(fitted):
@@ -159,10 +161,10 @@ def _warnings(fitted: Fitted) -> Iterator[str]:
         yield f"requests can't be batched, and each runs alone: {fitted.why_not_batching}"
 
 
-def _on_onnxruntime(bench: Bench, opened: Opened, scratch: _Scratch, fitted: Fitted) -> Source:
+def _on_onnxruntime(runner: GraphRunner, opened: Opened, scratch: _Scratch, fitted: Fitted) -> Source:
     graph, name = opened.original, "the original graph on onnxruntime"
     try:
-        bench.sandbox.call(runtime.check_loads, graph, scratch.path)
+        runner.sandbox.call(runtime.check_loads, graph, scratch.path)
         runs = not any(port.dtype == np.float64 for port in fitted.inputs + fitted.outputs)
     except Failed:
         runs = False
@@ -171,7 +173,7 @@ def _on_onnxruntime(bench: Bench, opened: Opened, scratch: _Scratch, fitted: Fit
 
     @cache
     def session() -> Any:
-        return runtime.open_session(graph, scratch.path)
+        return open_session(graph, scratch.path)
 
     def run(arrays: list[Array]) -> list[Array]:
         feeds = {value.name: array for value, array in zip(session().get_inputs(), arrays, strict=True)}
@@ -180,7 +182,7 @@ def _on_onnxruntime(bench: Bench, opened: Opened, scratch: _Scratch, fitted: Fit
     return Source(name, run)
 
 
-def _reference(name: str, run: Run, fitted: Fitted) -> Reference:
+def _reference(name: str, run: Predict, fitted: Fitted) -> Reference:
     def with_batch_axis(arrays: list[Array]) -> list[Array]:
         """A source that squeezes its outputs drops the axis of a lone row."""
         with blamed_on(f"checking the conversion against {name}"):

@@ -8,8 +8,8 @@ from itertools import product
 import numpy as np
 from onnx import ModelProto, TensorProto, numpy_helper
 
-from gruserve.conversion.importers.onnx.bench import Bench
 from gruserve.conversion.importers.onnx.flow import Flow, Place
+from gruserve.conversion.importers.onnx.graph_runner import GraphRunner
 from gruserve.conversion.importers.onnx.ports import ANY, BATCH, TIME, Port, Sizes, Values, draw
 from gruserve.conversion.importers.onnx.sandbox import Failed
 from gruserve.errors import Refusal
@@ -19,7 +19,7 @@ _MOST_SIZES = 10
 _LONGEST = 4096
 
 
-def first_run(bench: Bench, model: ModelProto, ports: Sequence[Port]) -> Flow:
+def first_run(runner: GraphRunner, model: ModelProto, ports: Sequence[Port]) -> Flow:
     """An axis that is declared free may still work only at the size of the exporter's example."""
     failure = None
     tried = set()
@@ -29,8 +29,8 @@ def first_run(bench: Bench, model: ModelProto, ports: Sequence[Port]) -> Flow:
             tried.add(sized)
             feeds = draw(sized, {}, Values.ONES)
             try:
-                bench.run(model, feeds)
-                return bench.follow(model, feeds)
+                runner.run(model, feeds)
+                return runner.follow(model, feeds)
             except Failed as error:
                 failure = failure or error
     raise Refusal(f"onnxruntime can't run it ({failure}); export it again, or cut it with --inputs and --outputs")
@@ -97,13 +97,13 @@ def name_axes(flow: Flow, declared: Sequence[Port]) -> tuple[list[Port], Sizes]:
     return ports, {name: size(group) for group, name in names.items()}
 
 
-def choose_values(bench: Bench, model: ModelProto, ports: Sequence[Port], sizes: Sizes) -> Values:
+def choose_values(runner: GraphRunner, model: ModelProto, ports: Sequence[Port], sizes: Sizes) -> Values:
     """The most telling kind of input that the graph has finite answers for."""
     for values in Values:
         with suppress(Failed):
             trials = [draw(ports, sizes, values, seed) for seed in range(3)]
-            finite = all(np.isfinite(output).all() for feeds in trials for output in bench.run(model, feeds))
-            if finite and (values is Values.ONES or all(map(bench.judge_accepts, trials))):
+            finite = all(np.isfinite(output).all() for feeds in trials for output in runner.run(model, feeds))
+            if finite and (values is Values.ONES or all(map(runner.judge_accepts, trials))):
                 return values
     raise Refusal("it gives NaN or infinity for every input that was tried; check the weights, and export it again")
 

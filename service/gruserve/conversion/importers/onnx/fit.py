@@ -8,9 +8,9 @@ from onnx import ModelProto
 
 from gruserve.bundle import Array
 from gruserve.conversion.importers.onnx.axes import choose_values, first_run, name_axes, places_of
-from gruserve.conversion.importers.onnx.bench import Bench, agree, taking
 from gruserve.conversion.importers.onnx.flow import Flow, Use
-from gruserve.conversion.importers.onnx.loosen import loosened
+from gruserve.conversion.importers.onnx.free_sizes import with_free_sizes
+from gruserve.conversion.importers.onnx.graph_runner import GraphRunner, agree, taking
 from gruserve.conversion.importers.onnx.ports import ANY, BATCH, TIME, Port, Sizes, Values, refuse_dtype
 from gruserve.conversion.importers.onnx.sandbox import Failed
 from gruserve.conversion.importers.onnx.wrap import Along, scanned
@@ -55,29 +55,29 @@ class Fitted:
         return replace(self, model=taking(self.model, inputs), inputs=inputs, outputs=change(self.outputs), sizes=sizes)
 
 
-def fit(bench: Bench, model: ModelProto, declared: Sequence[Port], free_time: bool = True) -> Fitted:
+def fit(runner: GraphRunner, model: ModelProto, declared: Sequence[Port], free_time: bool = True) -> Fitted:
     """free_time: whether a length that the file fixes may be freed."""
-    flow = first_run(bench, model, declared)
+    flow = first_run(runner, model, declared)
     ports, sizes = name_axes(flow, declared)
-    bench.values = choose_values(bench, model, ports, sizes)
+    runner.values = choose_values(runner, model, ports, sizes)
     pairs = [pair for old, new in zip(declared, ports, strict=True) for pair in zip(old.dims, new.dims, strict=True)]
-    stated_fixed = {new for old, new in pairs if isinstance(old, int) and isinstance(new, str) and not bench.judge}
-    fitter = _Fitter(bench, flow, frozenset(stated_fixed), free_time)
+    stated_fixed = {new for old, new in pairs if isinstance(old, int) and isinstance(new, str) and not runner.judge}
+    fitter = _Fitter(runner, flow, frozenset(stated_fixed), free_time)
     start = Fitted(taking(model, ports), ports, sizes)
-    kept = fitter.settle(start, is_loosened=False)
+    kept = fitter.settle(start, is_rewritten=False)
     if not kept.why_fixed_length and not kept.why_not_batching:
         return fitter.finish(kept)
     options = [kept]
-    mended = replace(start, model=loosened(start.model, flow, places_of(ports, "")))
+    mended = replace(start, model=with_free_sizes(start.model, flow, places_of(ports, "")))
     # Wherever the original gives an answer, that is the answer.
     stated_free = [name for name in sizes if name not in stated_fixed]
     others = [sizes | {name: size} for name in stated_free for size in (sizes[name] + 1, 2 * sizes[name])]
-    trials = [bench.draw(ports, each) for each in (sizes, *others)]
-    answered = [(feeds, wanted) for feeds in trials if (wanted := bench.attempt(start.model, feeds))]
-    if answered and all(agree(bench.attempt(mended.model, feeds), wanted) for feeds, wanted in answered):
-        freed = fitter.settle(mended, is_loosened=True)
+    trials = [runner.draw(ports, each) for each in (sizes, *others)]
+    answered = [(feeds, wanted) for feeds in trials if (wanted := runner.attempt(start.model, feeds))]
+    if answered and all(agree(runner.attempt(mended.model, feeds), wanted) for feeds, wanted in answered):
+        freed = fitter.settle(mended, is_rewritten=True)
         stuck = set(sizes) - set(kept.sizes) | ({BATCH} if kept.why_not_batching else set())
-        options.append(freed if bench.judge else replace(freed, by_habit=freed.by_habit | stuck))
+        options.append(freed if runner.judge else replace(freed, by_habit=freed.by_habit | stuck))
     best = min(options, key=lambda each: (bool(each.why_fixed_length), bool(each.why_not_batching)))
     explained = best.why_fixed_length and options[-1].why_fixed_length
     return fitter.finish(replace(best, why_fixed_length=explained or best.why_fixed_length))
@@ -85,21 +85,21 @@ def fit(bench: Bench, model: ModelProto, declared: Sequence[Port], free_time: bo
 
 @dataclass(frozen=True)
 class _Fitter:
-    bench: Bench
+    runner: GraphRunner
     flow: Flow
     stated_fixed: frozenset[str]
     free_time: bool
 
     def _attempt(self, fitted: Fitted, changes: Sizes) -> list[Array] | None:
-        return self.bench.attempt(fitted.model, self.bench.draw(fitted.inputs, fitted.sizes | changes))
+        return self.runner.attempt(fitted.model, self.runner.draw(fitted.inputs, fitted.sizes | changes))
 
-    def settle(self, fitted: Fitted, is_loosened: bool) -> Fitted:
+    def settle(self, fitted: Fitted, is_rewritten: bool) -> Fitted:
         """Fixes each axis of time, or of no known meaning, that doesn't work at other sizes."""
         clocks = fitted.clocks
-        whys = {clock: self._why_fixed(fitted, clock, is_loosened) for clock in clocks}
+        whys = {clock: self._why_fixed(fitted, clock, is_rewritten) for clock in clocks}
         if len(clocks) > 1 and any(whys.values()) and len({fitted.sizes[clock] for clock in clocks}) == 1:
             together = fitted.renamed(dict.fromkeys(clocks, clocks[0]))
-            if not self._why_fixed(together, clocks[0], is_loosened):
+            if not self._why_fixed(together, clocks[0], is_rewritten):
                 fitted, whys = together, {}
         for clock, why in whys.items():
             if why:
@@ -111,36 +111,36 @@ class _Fitter:
                 fitted = fitted.renamed({name: size})
         return replace(fitted, by_habit=self.stated_fixed, why_not_batching=self._why_not_batching(fitted))
 
-    def _why_fixed(self, fitted: Fitted, clock: str, is_loosened: bool) -> str | None:
+    def _why_fixed(self, fitted: Fitted, clock: str, is_rewritten: bool) -> str | None:
         frames, places = fitted.sizes[clock], places_of(fitted.inputs, clock)
         fixed = f"the input {places[0].tensor!r} is fixed at {frames} frames"
         # Nothing says what the graph should give at another length, so no node may hold any trace of this one.
-        unproven = not self.bench.judge and (is_loosened or clock in self.stated_fixed)
+        unproven = not self.runner.judge and (is_rewritten or clock in self.stated_fixed)
         if unproven:
             others = {fitted.sizes[other] for other in fitted.clocks if other in self.stated_fixed}
             if node := self.flow.first_use(places, Use.TIES, Use.UNKNOWN):
                 return f"{fixed} by {title(node)}"
-            if not is_loosened or not self.free_time or frames == 1 or len(others) > 1:
+            if not is_rewritten or not self.free_time or frames == 1 or len(others) > 1:
                 return fixed
         for length in (frames + 1, 2 * frames + 3):
-            feeds = self.bench.draw(fitted.inputs, fitted.sizes | {clock: length})
-            if not self.bench.attempt(fitted.model, feeds):
-                contradicted = self.bench.judge and self.bench.judge_accepts(feeds)
+            feeds = self.runner.draw(fitted.inputs, fitted.sizes | {clock: length})
+            if not self.runner.attempt(fitted.model, feeds):
+                contradicted = self.runner.judge and self.runner.judge_accepts(feeds)
                 if unproven or contradicted:
                     return fixed
                 # A stride may ask for a multiple, or a table for a limit. A graph that is free by its word stays so.
                 nearby = (n for n in (2 * frames, frames + 1, frames - 1) if n)
                 return None if any(self._attempt(fitted, {clock: n}) for n in nearby) else fixed
-            if unproven and (node := self.bench.follow(fitted.model, feeds).first_use(places, Use.TIES)):
+            if unproven and (node := self.runner.follow(fitted.model, feeds).first_use(places, Use.TIES)):
                 return f"{fixed} by {title(node)}"
         return None
 
     def _why_not_batching(self, fitted: Fitted) -> str | None:
-        bench, flow = self.bench, self.flow
+        runner, flow = self.runner, self.flow
         axes = {port.name: axis for port in fitted.inputs if (axis := port.axis(BATCH)) is not None}
         if lacking := [port.name for port in fitted.inputs if port.name not in axes]:
             return f"the input {lacking[0]!r} has no batch axis"
-        if bench.values is Values.ONES:
+        if runner.values is Values.ONES:
             return "it ran only on inputs of all ones, which can't show that its rows are independent"
         groups = {flow.group(place) for place in places_of(fitted.inputs, BATCH)}
         for node, root, use in flow.uses:
@@ -150,11 +150,11 @@ class _Fitter:
                 flow.trace[node.input[0]].dtype.kind != "i" or node.op_type not in ("ReduceMax", "ReduceMin")
             ):
                 return f"{title(node)} combines the rows of a batch"
-        feeds = bench.draw(fitted.inputs, fitted.sizes | {BATCH: _ROWS})
+        feeds = runner.draw(fitted.inputs, fitted.sizes | {BATCH: _ROWS})
         rows = [{name: array.take([row], axes[name]) for name, array in feeds.items()} for row in range(_ROWS)]
         # Code that is written for one batch size may fail on others. Its rows are still independent if ours are.
-        together = bench.attempt(fitted.model, feeds, judge_may_fail=True)
-        alone = [got for row in rows if together and (got := bench.attempt(fitted.model, row, judge_may_fail=True))]
+        together = runner.attempt(fitted.model, feeds, judge_may_fail=True)
+        alone = [got for row in rows if together and (got := runner.attempt(fitted.model, row, judge_may_fail=True))]
         if not together or len(alone) < _ROWS:
             return "it doesn't run with every number of rows"
         for value, whole, *parts in zip(fitted.model.graph.output, together, *alone, strict=True):
@@ -174,7 +174,7 @@ class _Fitter:
         lengths = [{clock: 2 * least + more} for clock, least in min_frames.items() for more in (10, 11, 64)]
         any_length = all(self._attempt(fitted, length) for length in lengths)
         return replace(
-            fitted, outputs=measure_outputs(self.bench, fitted), min_frames=min_frames, any_length=any_length
+            fitted, outputs=measure_outputs(self.runner, fitted), min_frames=min_frames, any_length=any_length
         )
 
     def _without_batch(self, fitted: Fitted) -> Fitted:
@@ -186,7 +186,7 @@ class _Fitter:
 
     def _row_by_row(self, fitted: Fitted) -> Fitted | None:
         """A graph that was made for one row is run once for each."""
-        if self.bench.judge is None and BATCH not in self.stated_fixed and self._attempt(fitted, {BATCH: 2}):
+        if self.runner.judge is None and BATCH not in self.stated_fixed and self._attempt(fitted, {BATCH: 2}):
             return None
         group = self.flow.group(places_of(fitted.inputs, BATCH)[0])
         inputs = [Along(port, axis, True) for port in fitted.inputs if (axis := port.axis(BATCH)) is not None]
@@ -200,8 +200,8 @@ class _Fitter:
             return None
         model = taking(scanned(fitted.model, inputs, outputs), fitted.inputs)
         wrapped = replace(fitted, model=model, by_habit=fitted.by_habit | {BATCH}, why_not_batching=None)
-        works = self.bench.attempt(
-            model, self.bench.draw(fitted.inputs, fitted.sizes | {BATCH: 2}), judge_may_fail=True
+        works = self.runner.attempt(
+            model, self.runner.draw(fitted.inputs, fitted.sizes | {BATCH: 2}), judge_may_fail=True
         )
         return replace(wrapped, row_by_row=True) if works else None
 
@@ -218,7 +218,7 @@ class _Fitter:
         return next((n for n in range(2, enough) if not enough % n and self._attempt(fitted, {clock: n})), enough)
 
 
-def measure_outputs(bench: Bench, fitted: Fitted) -> list[Port]:
+def measure_outputs(runner: GraphRunner, fitted: Fitted) -> list[Port]:
     """An output's axis gets the name of the input axis whose size it has in every run."""
     trials = [fitted.sizes]
     for name, size in fitted.sizes.items():
@@ -227,7 +227,7 @@ def measure_outputs(bench: Bench, fitted: Fitted) -> list[Port]:
     runs = []
     for sizes in trials:
         try:
-            runs.append((sizes, bench.run(fitted.model, bench.draw(fitted.inputs, sizes))))
+            runs.append((sizes, runner.run(fitted.model, runner.draw(fitted.inputs, sizes))))
         except Failed:
             if not runs:
                 raise

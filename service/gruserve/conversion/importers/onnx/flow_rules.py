@@ -17,7 +17,9 @@ _TO_THE_END = 2**30
 
 
 @dataclass(frozen=True)
-class Call:
+class NodeRun:
+    """One output of a node, with the shapes that it had in a run."""
+
     flow: Flow
     node: NodeProto
     settings: dict[str, Any]
@@ -68,13 +70,13 @@ def follow(graph: GraphProto, trace: Trace) -> Flow:
             continue
         rule = _RULES.get(node.op_type, _unknown) if node.domain in ("", "ai.onnx") else _unknown
         for output in (name for name in node.output if name in trace):
-            call = Call(flow, node, attributes(node), output)
+            run = NodeRun(flow, node, attributes(node), output)
             try:
-                tracks = rule(call)
+                tracks = rule(run)
             except (LookupError, ValueError, ZeroDivisionError):
                 # A form that the rule doesn't foresee, such as a scalar or an empty tensor.
-                tracks = _unknown(call)
-            flow.tracks[output] = tuple(tracks if len(tracks) == len(call.after) else _unknown(call))
+                tracks = _unknown(run)
+            flow.tracks[output] = tuple(tracks if len(tracks) == len(run.after) else _unknown(run))
     return flow
 
 
@@ -111,31 +113,31 @@ def _broadcast(flow: Flow, operands: list[tuple[Tracks, tuple[int, ...]]], shape
     ]
 
 
-def _elementwise(call: Call) -> list[Track]:
-    return _broadcast(call.flow, [(call.flow.of(name), call.flow.shape(name)) for name in call.node.input], call.after)
+def _elementwise(run: NodeRun) -> list[Track]:
+    return _broadcast(run.flow, [(run.flow.of(name), run.flow.shape(name)) for name in run.node.input], run.after)
 
 
-def _scale(call: Call) -> list[Track]:
+def _scale(run: NodeRun) -> list[Track]:
     """A mean over frames may have been folded into a sum and a constant."""
-    flow = call.flow
-    for seen in (flow.trace[name] for name in call.node.input if name not in flow.sized):
+    flow = run.flow
+    for seen in (flow.trace[name] for name in run.node.input if name not in flow.sized):
         if seen.dtype.kind == "f" and seen.fill and seen.fill != 1:
             for node, root, _ in list(flow.uses):
                 length = flow.shape(root.tensor)[root.axis]
                 folded = any(math.isclose(seen.fill, length**power, rel_tol=1e-5) for power in (1, -1, 0.5, -0.5))
                 if folded and node.op_type in ("ReduceSum", "ReduceSumSquare", "ReduceL1", "ReduceL2"):
-                    call.note(Use.TIES, (Factor(length, root),))
-    return _elementwise(call)
+                    run.note(Use.TIES, (Factor(length, root),))
+    return _elementwise(run)
 
 
-def _first_only(call: Call) -> list[Track]:
-    return _broadcast(call.flow, [(tuple(call.first), call.before)], call.after)
+def _first_only(run: NodeRun) -> list[Track]:
+    return _broadcast(run.flow, [(tuple(run.first), run.before)], run.after)
 
 
-def _mixing(axes: Callable[[Call], slice]) -> Callable[[Call], list[Track]]:
-    def rule(call: Call) -> list[Track]:
-        call.note(Use.MIXES, *call.first[axes(call)])
-        return _first_only(call)
+def _mixing(axes: Callable[[NodeRun], slice]) -> Callable[[NodeRun], list[Track]]:
+    def rule(run: NodeRun) -> list[Track]:
+        run.note(Use.MIXES, *run.first[axes(run)])
+        return _first_only(run)
 
     return rule
 
@@ -144,57 +146,57 @@ def _one_axis(axis: int) -> slice:
     return slice(axis, axis + 1 or None)
 
 
-def _transpose(call: Call) -> list[Track]:
-    return [call.first[axis] for axis in call.settings.get("perm", reversed(range(len(call.before))))]
+def _transpose(run: NodeRun) -> list[Track]:
+    return [run.first[axis] for axis in run.settings.get("perm", reversed(range(len(run.before))))]
 
 
-def _reshape(call: Call) -> list[Track]:
-    tracks, lost = regroup(tuple(call.first), call.before, call.after)
-    call.note(Use.TIES, lost)
+def _reshape(run: NodeRun) -> list[Track]:
+    tracks, lost = regroup(tuple(run.first), run.before, run.after)
+    run.note(Use.TIES, lost)
     return tracks
 
 
-def _squeeze(call: Call) -> list[Track]:
-    named = {axis % len(call.before) for axis in call.numbers("axes", 1)}
-    gone = named or {axis for axis, size in enumerate(call.before) if size == 1}
-    call.note(Use.TIES, *(call.first[axis] for axis in gone))
-    return [track for axis, track in enumerate(call.first) if axis not in gone]
+def _squeeze(run: NodeRun) -> list[Track]:
+    named = {axis % len(run.before) for axis in run.numbers("axes", 1)}
+    gone = named or {axis for axis, size in enumerate(run.before) if size == 1}
+    run.note(Use.TIES, *(run.first[axis] for axis in gone))
+    return [track for axis, track in enumerate(run.first) if axis not in gone]
 
 
-def _unsqueeze(call: Call) -> list[Track]:
-    tracks = call.first
-    for axis in sorted(axis % len(call.after) for axis in call.numbers("axes", 1)):
+def _unsqueeze(run: NodeRun) -> list[Track]:
+    tracks = run.first
+    for axis in sorted(axis % len(run.after) for axis in run.numbers("axes", 1)):
         tracks.insert(axis, ())
     return tracks
 
 
-def _matmul(call: Call) -> list[Track]:
-    flow, (left, right) = call.flow, (list(call.flow.of(name)) for name in call.node.input[:2])
-    left = left[::-1] if call.settings.get("transA") else left
-    right = right[::-1] if call.settings.get("transB") else right
-    call.note(Use.MIXES, flow.align([left[-1], right[-2:][0]]))
+def _matmul(run: NodeRun) -> list[Track]:
+    flow, (left, right) = run.flow, (list(run.flow.of(name)) for name in run.node.input[:2])
+    left = left[::-1] if run.settings.get("transA") else left
+    right = right[::-1] if run.settings.get("transB") else right
+    run.note(Use.MIXES, flow.align([left[-1], right[-2:][0]]))
     inner = left[-2:-1] + right[-2:][1:]
-    stacks = [(flow.of(name)[:-2], flow.shape(name)[:-2]) for name in call.node.input[:2]]
-    return _broadcast(flow, stacks, call.after[: len(call.after) - len(inner)]) + inner
+    stacks = [(flow.of(name)[:-2], flow.shape(name)[:-2]) for name in run.node.input[:2]]
+    return _broadcast(flow, stacks, run.after[: len(run.after) - len(inner)]) + inner
 
 
-def _reduce(call: Call) -> list[Track]:
-    axes = [call.axis(0)] if call.node.op_type.startswith("Arg") else call.numbers("axes", 1)
-    everything = () if call.settings.get("noop_with_empty_axes") else range(len(call.before))
-    gone = {axis % len(call.before) for axis in axes or everything}
-    call.note(Use.MIXES, *(call.first[axis] for axis in gone))
-    kept = call.settings.get("keepdims", 1)
-    return [() if axis in gone else track for axis, track in enumerate(call.first) if kept or axis not in gone]
+def _reduce(run: NodeRun) -> list[Track]:
+    axes = [run.axis(0)] if run.node.op_type.startswith("Arg") else run.numbers("axes", 1)
+    everything = () if run.settings.get("noop_with_empty_axes") else range(len(run.before))
+    gone = {axis % len(run.before) for axis in axes or everything}
+    run.note(Use.MIXES, *(run.first[axis] for axis in gone))
+    kept = run.settings.get("keepdims", 1)
+    return [() if axis in gone else track for axis, track in enumerate(run.first) if kept or axis not in gone]
 
 
-def _concat(call: Call) -> list[Track]:
-    parts, joined = [call.flow.of(name) for name in call.node.input], call.axis(0)
-    tracks = [call.flow.align(part[axis] for part in parts if axis != joined) for axis in range(len(call.after))]
+def _concat(run: NodeRun) -> list[Track]:
+    parts, joined = [run.flow.of(name) for name in run.node.input], run.axis(0)
+    tracks = [run.flow.align(part[axis] for part in parts if axis != joined) for axis in range(len(run.after))]
     if len(parts) == 1:
         return list(parts[0])
-    call.note(Use.MIXES, *(part[joined] for part in parts))
-    if roots := call.flow.groups(*(part[joined] for part in parts)):
-        tracks[joined] = (Factor(call.after[joined], roots[0], Place(call.output, joined)),)
+    run.note(Use.MIXES, *(part[joined] for part in parts))
+    if roots := run.flow.groups(*(part[joined] for part in parts)):
+        tracks[joined] = (Factor(run.after[joined], roots[0], Place(run.output, joined)),)
     return tracks
 
 
@@ -204,82 +206,82 @@ def _one_element(index: int, length: int, constant: bool) -> Use:
     return Use.MIXES if index <= 0 or not constant else Use.TIES
 
 
-def _gather(call: Call) -> list[Track]:
-    flow, axis, indices = call.flow, call.axis(0), call.node.input[1]
+def _gather(run: NodeRun) -> list[Track]:
+    flow, axis, indices = run.flow, run.axis(0), run.node.input[1]
     constant, picked = indices not in flow.sized, list(flow.of(indices))
     if indices in flow.data:
-        call.note(Use.MIXES, call.first[axis])
-        if len(picked) == 1 and flow.shape(indices)[0] == call.before[axis] and call.node.input[0] in flow.data:
-            picked = [flow.align([call.first[axis], picked[0]])]
+        run.note(Use.MIXES, run.first[axis])
+        if len(picked) == 1 and flow.shape(indices)[0] == run.before[axis] and run.node.input[0] in flow.data:
+            picked = [flow.align([run.first[axis], picked[0]])]
     elif math.prod(flow.shape(indices)) == 1:
-        call.note(_one_element(flow.trace[indices].fill, call.before[axis], constant), call.first[axis])
+        run.note(_one_element(flow.trace[indices].fill, run.before[axis], constant), run.first[axis])
     else:
-        call.note(Use.TIES if constant else Use.MIXES, call.first[axis])
+        run.note(Use.TIES if constant else Use.MIXES, run.first[axis])
         if len(picked) == 1:
-            picked = [call.resized(axis, Use.MIXES)]
-    return call.first[:axis] + picked + call.first[axis + 1 :]
+            picked = [run.resized(axis, Use.MIXES)]
+    return run.first[:axis] + picked + run.first[axis + 1 :]
 
 
-def _slice(call: Call) -> list[Track]:
-    starts, ends, tracks = call.numbers("starts", 1), call.numbers("ends", 2), call.first
-    axes, steps = call.numbers("axes", 3) or range(len(starts)), call.numbers("steps", 4) or [1] * len(starts)
-    constant = call.flow.sized.isdisjoint(call.node.input[1:])
-    by_data = not call.flow.data.isdisjoint(call.node.input[1:])
+def _slice(run: NodeRun) -> list[Track]:
+    starts, ends, tracks = run.numbers("starts", 1), run.numbers("ends", 2), run.first
+    axes, steps = run.numbers("axes", 3) or range(len(starts)), run.numbers("steps", 4) or [1] * len(starts)
+    constant = run.flow.sized.isdisjoint(run.node.input[1:])
+    by_data = not run.flow.data.isdisjoint(run.node.input[1:])
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         axis %= len(tracks)
-        length, open_end = call.before[axis], abs(end) >= _TO_THE_END or not constant
-        if call.after[axis] == length and open_end and not by_data and (start == 0 or step < 0 or not constant):
+        length, open_end = run.before[axis], abs(end) >= _TO_THE_END or not constant
+        if run.after[axis] == length and open_end and not by_data and (start == 0 or step < 0 or not constant):
             if step < 0:
-                call.note(Use.MIXES, tracks[axis])
-        elif call.after[axis] == 1 and not by_data and (open_end or end <= 1):
-            call.note(_one_element(start, length, constant), tracks[axis])
+                run.note(Use.MIXES, tracks[axis])
+        elif run.after[axis] == 1 and not by_data and (open_end or end <= 1):
+            run.note(_one_element(start, length, constant), tracks[axis])
             tracks[axis] = ()
         else:
-            tracks[axis] = call.resized(axis, Use.MIXES if open_end or end < 0 else Use.TIES)
+            tracks[axis] = run.resized(axis, Use.MIXES if open_end or end < 0 else Use.TIES)
     return tracks
 
 
-def _changed_axes(use: Use) -> Callable[[Call], list[Track]]:
-    def rule(call: Call) -> list[Track]:
-        changed = [old != new for old, new in zip(call.before, call.after, strict=True)]
-        return [call.resized(axis, use) if changed[axis] else track for axis, track in enumerate(call.first)]
+def _changed_axes(use: Use) -> Callable[[NodeRun], list[Track]]:
+    def rule(run: NodeRun) -> list[Track]:
+        changed = [old != new for old, new in zip(run.before, run.after, strict=True)]
+        return [run.resized(axis, use) if changed[axis] else track for axis, track in enumerate(run.first)]
 
     return rule
 
 
-def _window(call: Call) -> list[Track]:
-    op, tracks = call.node.op_type, call.first
-    weights = call.flow.shape(slot(call.node.input, 1))[2:]
-    kernel = call.settings.get("kernel_shape") or weights or call.before[2:]
+def _window(run: NodeRun) -> list[Track]:
+    op, tracks = run.node.op_type, run.first
+    weights = run.flow.shape(slot(run.node.input, 1))[2:]
+    kernel = run.settings.get("kernel_shape") or weights or run.before[2:]
     if op.startswith("Conv"):
-        call.note(Use.MIXES, tracks[1])
+        run.note(Use.MIXES, tracks[1])
         tracks[1] = ()
     for axis, width in enumerate(kernel, 2):
-        if op.startswith("Global") or width > 1 or call.before[axis] != call.after[axis]:
-            covers_all = call.after[axis] == 1 and not op.startswith("Global")
-            resized = call.resized(axis, Use.TIES if covers_all else Use.MIXES)
-            tracks[axis] = resized if call.after[axis] > 1 else ()
+        if op.startswith("Global") or width > 1 or run.before[axis] != run.after[axis]:
+            covers_all = run.after[axis] == 1 and not op.startswith("Global")
+            resized = run.resized(axis, Use.TIES if covers_all else Use.MIXES)
+            tracks[axis] = resized if run.after[axis] > 1 else ()
     return tracks
 
 
-def _unknown(call: Call) -> list[Track]:
+def _unknown(run: NodeRun) -> list[Track]:
     """Guesses by size. Nothing is freed on such a guess, and probes check the rest."""
-    flow = call.flow
+    flow = run.flow
     found = [
         (axis, size, track)
-        for name in reads(call.node)
+        for name in reads(run.node)
         for axis, (size, track) in enumerate(zip(flow.shape(name), flow.of(name), strict=True))
         if track
     ]
-    call.note(Use.UNKNOWN, *(track for _, _, track in found))
+    run.note(Use.UNKNOWN, *(track for _, _, track in found))
     tracks: list[Track] = []
-    for axis, size in enumerate(call.after):
+    for axis, size in enumerate(run.after):
         fitting = [(at != axis, track) for at, length, track in found if length == size and track not in tracks]
         tracks.append(min(fitting, key=lambda each: each[0])[1] if fitting else ())
     return tracks
 
 
-_BY_RULE: dict[Callable[[Call], list[Track]], str] = {
+_BY_RULE: dict[Callable[[NodeRun], list[Track]], str] = {
     _elementwise: (
         "Add Sub Pow Mod Min Max Sum Mean Where Equal Less LessOrEqual Greater GreaterOrEqual And Or Xor PRelu"
     ),
@@ -290,12 +292,12 @@ _BY_RULE: dict[Callable[[Call], list[Track]], str] = {
         "Log Mish Neg Not QuantizeLinear Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign "
         "Sqrt Swish Tan Tanh ThresholdedRelu"
     ),
-    _mixing(lambda call: _one_axis(call.axis(-1))): "Softmax LogSoftmax Hardmax LpNormalization TopK",
-    _mixing(lambda call: slice(call.axis(-1), None)): "LayerNormalization RMSNormalization",
-    _mixing(lambda call: slice(1, None)): "InstanceNormalization GroupNormalization",
-    _mixing(lambda call: _one_axis(call.numbers("axis", 1)[0])): "CumSum",
-    _mixing(lambda call: _one_axis(call.settings.get("time_axis", 0))): "ReverseSequence",
-    _mixing(lambda call: slice(None)): "DynamicQuantizeLinear",
+    _mixing(lambda run: _one_axis(run.axis(-1))): "Softmax LogSoftmax Hardmax LpNormalization TopK",
+    _mixing(lambda run: slice(run.axis(-1), None)): "LayerNormalization RMSNormalization",
+    _mixing(lambda run: slice(1, None)): "InstanceNormalization GroupNormalization",
+    _mixing(lambda run: _one_axis(run.numbers("axis", 1)[0])): "CumSum",
+    _mixing(lambda run: _one_axis(run.settings.get("time_axis", 0))): "ReverseSequence",
+    _mixing(lambda run: slice(None)): "DynamicQuantizeLinear",
     _transpose: "Transpose",
     _reshape: "Reshape Flatten",
     _squeeze: "Squeeze",

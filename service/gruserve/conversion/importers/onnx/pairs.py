@@ -8,15 +8,15 @@ import numpy as np
 from onnx import ModelProto
 
 from gruserve.bundle import Array, next_name
-from gruserve.conversion.importers.onnx.bench import Bench
+from gruserve.bundle.laws import Predict
 from gruserve.conversion.importers.onnx.fit import Fitted, fit
+from gruserve.conversion.importers.onnx.graph_runner import GraphRunner
 from gruserve.conversion.importers.onnx.ports import BATCH, TIME, Port, declare_ports
 from gruserve.conversion.importers.onnx.state import DoesNotStream, Stateful, add_state, check_streams
 from gruserve.conversion.importers.onnx.wrap import Along, scanned
 from gruserve.conversion.onnx import edit
 from gruserve.errors import Refusal
 
-Run = Callable[[list[Array]], list[Array]]
 _CLOCK = f"{TIME}0"
 
 
@@ -26,12 +26,14 @@ class Paired:
 
     fitted: Fitted
     stateful: Stateful
-    from_zeros: Callable[[Run], Run]
+    from_zeros: Callable[[Predict], Predict]
 
 
-def pair_state(bench: Bench, model: ModelProto, declared: Sequence[Port], pairs: Sequence[tuple[str, str]]) -> Paired:
+def pair_state(
+    runner: GraphRunner, model: ModelProto, declared: Sequence[Port], pairs: Sequence[tuple[str, str]]
+) -> Paired:
     _check_names(model, pairs)
-    source = fit(bench, model, declared, free_time=False)
+    source = fit(runner, model, declared, free_time=False)
     by_name = {port.name: port for port in source.inputs + source.outputs}
     for taken, given in ((by_name[one], by_name[other]) for one, other in pairs):
         if taken.dtype != given.dtype or taken.dims != given.dims or set(taken.dims) & set(source.sizes) - {BATCH}:
@@ -53,7 +55,7 @@ def pair_state(bench: Bench, model: ModelProto, declared: Sequence[Port], pairs:
     stateful = _as_states(fitted, carried)
     fitted = replace(fitted, model=_starting_from_zeros(stateful, fitted))
     try:
-        check_streams(bench, fitted, stateful)
+        check_streams(runner, fitted, stateful)
     except DoesNotStream as error:
         raise Refusal(f"it doesn't stream with these --state pairs: {error}; name every pair, or none") from None
     return Paired(fitted, stateful, from_zeros)
@@ -118,7 +120,7 @@ class _OneCall:
     source: Fitted
     fitted: Fitted
 
-    def around(self, run: Run) -> Run:
+    def around(self, run: Predict) -> Predict:
         def from_zeros(arrays: list[Array]) -> list[Array]:
             feeds = {port.name: array for port, array in zip(self.fitted.inputs, arrays, strict=True)}
             sizes = {BATCH: arrays[0].shape[self.fitted.inputs[0].dims.index(BATCH)]}
@@ -183,7 +185,7 @@ class _Stepper:
             dims[axis] = _CLOCK
         return Along(replace(port, dims=tuple(dims)), dims.index(_CLOCK), axis is not None)
 
-    def around(self, run: Run) -> Run:
+    def around(self, run: Predict) -> Predict:
         source, fitted = self.source, self.fitted
         rows_per_call = source.sizes.get(BATCH, 1)
 

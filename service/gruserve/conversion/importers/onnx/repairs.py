@@ -11,8 +11,8 @@ from onnx import GraphProto, ModelProto, TensorProto, inliner, numpy_helper, sha
 from gruserve.bundle import Layer
 from gruserve.conversion.importers.onnx.file import count_weights, digest_of, read_model, set_weights_aside
 from gruserve.conversion.importers.onnx.layers import describe_layers
-from gruserve.conversion.importers.onnx.runtime import newest_versions
 from gruserve.conversion.onnx import edit
+from gruserve.conversion.onnx.runtime import newest_versions
 from gruserve.conversion.onnx.unfuse import make_time_major, unfuse
 from gruserve.errors import Refusal
 

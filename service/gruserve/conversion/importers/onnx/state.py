@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 from onnx import ModelProto, NodeProto
 
-from gruserve.bundle import Array, next_name
+from gruserve.bundle import Signature, next_name
+from gruserve.bundle.laws import Runs
 from gruserve.conversion.importers.onnx.axes import places_of
-from gruserve.conversion.importers.onnx.bench import Bench, agree
 from gruserve.conversion.importers.onnx.causality import obstacles, walks_time
 from gruserve.conversion.importers.onnx.fit import Fitted
 from gruserve.conversion.importers.onnx.flow import Flow, Use
+from gruserve.conversion.importers.onnx.graph_runner import GraphRunner, agree
 from gruserve.conversion.importers.onnx.history import LeftPadding, left_padding, put_history_first
 from gruserve.conversion.importers.onnx.ports import BATCH, TIME, Port, Sizes
 from gruserve.conversion.importers.onnx.recurrences import Recurrence
@@ -36,7 +38,7 @@ class Stateful:
     states: list[Port] = field(default_factory=list)
 
 
-def lift_state(bench: Bench, fitted: Fitted) -> Stateful:
+def lift_state(runner: GraphRunner, fitted: Fitted) -> Stateful:
     if why := fitted.why_fixed_length:
         raise DoesNotStream(why)
     if not fitted.clocks:
@@ -47,8 +49,8 @@ def lift_state(bench: Bench, fitted: Fitted) -> Stateful:
         )
     time, shortest = places_of(fitted.inputs, TIME), max(fitted.min_frames.values())
     try:
-        drawn = (bench.draw(fitted.inputs, _sizes(fitted, shortest + more)) for more in (10, 12))
-        flow, longer = (bench.follow(fitted.model, feeds) for feeds in drawn)
+        drawn = (runner.draw(fitted.inputs, _sizes(fitted, shortest + more)) for more in (10, 12))
+        flow, longer = (runner.follow(fitted.model, feeds) for feeds in drawn)
     except Failed:
         raise DoesNotStream("it doesn't run on short sequences") from None
     if why := next(obstacles(flow, longer.trace, time), None):
@@ -67,7 +69,7 @@ def lift_state(bench: Bench, fitted: Fitted) -> Stateful:
     edit.tidy(lifter.model.graph)
     stateful = Stateful(lifter.model, lifter.states)
     unknown = flow.first_use(time, Use.UNKNOWN) or flow.first_use(time, Use.MIXES)
-    check_streams(bench, fitted, stateful, f"; the cause may be {edit.title(unknown)}" if unknown else "")
+    check_streams(runner, fitted, stateful, f"; the cause may be {edit.title(unknown)}" if unknown else "")
     return stateful
 
 
@@ -148,28 +150,17 @@ class _Lifter:
         return editor.op("Where", started, carried, first)
 
 
-def check_streams(bench: Bench, fitted: Fitted, stateful: Stateful, hint: str = "") -> None:
+def check_streams(runner: GraphRunner, fitted: Fitted, stateful: Stateful, hint: str = "") -> None:
     """After every step, the outputs must be those of one call of the unlifted graph on all the frames so far."""
-    feeds = bench.draw(fitted.inputs, _sizes(fitted, _CUTS[-1]))
-    state = {port.name: np.zeros(port.shape({BATCH: _ROWS}), port.dtype) for port in stateful.states}
-    count = len(fitted.outputs)
-    so_far: list[Array] = []
+    inputs = runner.draw(fitted.inputs, _sizes(fitted, _CUTS[-1]))
+    sides = (tuple(port.tensor() for port in ports) for ports in (fitted.inputs, fitted.outputs, stateful.states))
+    steps = Runs(Signature(*sides), partial(runner.run, stateful.model)).stepwise(list(inputs.values()), _CUTS)
     for start, end in pairwise(_CUTS):
         try:
-            step = bench.run(stateful.model, _frames(fitted.inputs, feeds, start, end) | state)
-            wanted = bench.run(fitted.model, _frames(fitted.inputs, feeds, 0, end))
+            frames, so_far = next(steps)
+            wanted = runner.run(fitted.model, dict(zip(inputs, frames, strict=True)))
         except Failed as error:
             raise DoesNotStream(f"it fails on a step of {end - start} frames after {start} ({error})") from None
-        state = dict(zip(state, step[count:], strict=True))
-        so_far = [
-            np.concatenate([so_far[index], step[index]], axis) if so_far and axis is not None else step[index]
-            for index, axis in enumerate(port.axis(TIME) for port in fitted.outputs)
-        ]
         for port, got, want in zip(fitted.outputs, so_far, wanted, strict=True):
             if not agree([got], [want]):
                 raise DoesNotStream(f"a probe in steps gave another {port.name!r} than in one call{hint}")
-
-
-def _frames(ports: Sequence[Port], feeds: dict[str, Array], start: int, end: int) -> dict[str, Array]:
-    axes = {port.name: port.axis(TIME) for port in ports}
-    return {name: x if axes[name] is None else x.take(range(start, end), axes[name]) for name, x in feeds.items()}

@@ -1,4 +1,4 @@
-"""Reads a Network off Keras objects: the reverse of the workshop."""
+"""Reads a Network off Keras objects: the reverse of `KerasRunner.make`."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -14,9 +14,9 @@ from gruserve.conversion.graph.saved import Network, Ref, SavedCall, SavedInput,
 from gruserve.conversion.importers.keras.stock import WRAPPERS
 from gruserve.conversion.importers.keras.topology import read_layer, unique_names
 from gruserve.conversion.importers.keras.values import leaves
+from gruserve.conversion.importers.tensorflow.keras_runner import wrapped_by
 from gruserve.conversion.importers.tensorflow.symbolic import recording
 from gruserve.conversion.importers.tensorflow.user_objects import is_keras_3, is_users
-from gruserve.conversion.importers.tensorflow.workshop import wrapped_by
 
 _WRAPPER_SETTINGS = (
     *("name", "trainable", "dtype", "merge_mode", "return_sequences", "return_state", "go_backwards", "stateful"),

@@ -1,21 +1,19 @@
-"""Imports a TensorFlow checkpoint, which needs an architecture from elsewhere."""
+"""Reads a TensorFlow checkpoint, which needs an architecture from elsewhere."""
 
 from pathlib import Path
 
 from gruserve.checkpoints.discovery import tf_prefix
 from gruserve.conversion.frameworks import Framework, require
 from gruserve.conversion.graph.saved import Era
-from gruserve.conversion.importers.keras.assembly import Weights, assemble
 from gruserve.conversion.importers.keras.documents import reading
 from gruserve.conversion.importers.keras.era import KERAS_3, SOME_TF_KERAS
-from gruserve.conversion.importers.request import Imported, Request
+from gruserve.conversion.importers.keras.stored import Stored, Weights
 
 
-def import_tf_checkpoint(request: Request) -> Imported:
-    require(Framework.TENSORFLOW, f"{request.source} is a TensorFlow checkpoint; reading it")
-    with reading(request.source):
-        weights, era = read_variables(tf_prefix(request.source))
-    return assemble(request, "TensorFlow checkpoint", weights, None, era)
+def read_tf_checkpoint(source: Path) -> Stored:
+    require(Framework.TENSORFLOW, f"{source} is a TensorFlow checkpoint; reading it")
+    with reading(source):
+        return Stored("TensorFlow checkpoint", None, *read_variables(tf_prefix(source)))
 
 
 def read_variables(prefix: Path, saved_model: Path | None = None) -> tuple[Weights, Era | None]:

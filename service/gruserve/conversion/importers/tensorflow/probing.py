@@ -9,6 +9,7 @@ from itertools import combinations
 import numpy as np
 
 from gruserve.bundle import Array
+from gruserve.bundle.closeness import difference
 from gruserve.conversion.graph.shapes import BATCH, Dim, Length, MustBeFixed, TensorType, derived, is_timed, same
 from gruserve.errors import Refusal, Unsupported
 
@@ -138,7 +139,4 @@ def _cut(array: Array, kind: TensorType, dim: Dim, start: int, stop: int) -> Arr
 
 
 def _agree(one: Array, other: Array) -> bool:
-    """Within the rounding of the largest values, since a product's order of summing follows its size."""
-    tolerance = 2e-2 if other.dtype == np.float16 else 1e-5
-    scale = np.abs(np.nan_to_num(other.astype(complex), posinf=0, neginf=0)).max(initial=1)
-    return one.shape == other.shape and np.allclose(one, other, tolerance, tolerance * scale, equal_nan=True)
+    return difference([one], [other], by_largest=True) <= (2e-2 if other.dtype == np.float16 else 1e-5)

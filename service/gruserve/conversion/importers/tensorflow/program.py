@@ -7,7 +7,9 @@ from typing import Any, cast
 import numpy as np
 import tensorflow as tf
 
-from gruserve.bundle import SAVED_MODEL, Array, Axis, Dtype, Layer, Signature, Tensor, next_name
+from gruserve.bundle import SAVED_MODEL, Array, Axis, Dtype, Layer, Signature, Tensor
+from gruserve.bundle.closeness import FLOAT32_BOUND, difference
+from gruserve.bundle.laws import Runs
 from gruserve.conversion.graph.program import Program
 from gruserve.conversion.graph.saved import Network, Ref, SavedInput, SavedLayer
 from gruserve.conversion.importers.keras.era import describe
@@ -15,34 +17,33 @@ from gruserve.conversion.importers.keras.stock import every_layer
 from gruserve.conversion.importers.keras.values import leaves
 from gruserve.conversion.importers.tensorflow.cells import Recurrence
 from gruserve.conversion.importers.tensorflow.fingerprint import fingerprint
+from gruserve.conversion.importers.tensorflow.keras_runner import KerasRunner, is_recurrent, split_recurrent_inputs
 from gruserve.conversion.importers.tensorflow.reference import has_masks, zeros_for
-from gruserve.conversion.importers.tensorflow.workshop import Workshop, is_recurrent, split_recurrent_inputs
 from gruserve.conversion.importers.user_code import blamed_on
 from gruserve.errors import Refusal
 
 _ROWS = (3, 2)
 _FRAMES = (23, 19)
 _CUTS = (1, 3, 10)
-_TOLERANCE = 2e-5
 
 
 @dataclass
 class _Run:
     """One pass through the network. With no `before`, it starts from zeros and so finds out what the state is."""
 
-    workshop: Workshop
+    runner: KerasRunner
     before: dict[str, Any] | None
     after: dict[str, Any] = field(default_factory=dict)
 
     def call(self, layer: SavedLayer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         if layer.network is not None and kwargs.get("mask") is None:
-            return self.workshop.run(layer.network, leaves(args[0]), self.call)
+            return self.runner.run(layer.network, leaves(args[0]), self.call)
         if not is_recurrent(layer) or layer.config.get("go_backwards") or layer.config.get("time_major"):
-            return self.workshop.call(layer, args, kwargs)
+            return self.runner.call(layer, args, kwargs)
         use = split_recurrent_inputs(layer, args, kwargs)
         frames, name = use.args[0], self._unused(layer.name)
         mask = leaves(use.kwargs.get("mask"))[0]
-        given, era = use.kwargs.get("initial_state"), self.workshop.era
+        given, era = use.kwargs.get("initial_state"), self.runner.era
         # Keras 3 ignores the input's mask beside an initial state, and from 3.16 on hands no mask to later layers.
         if mask is None and (era.major < 3 or given is None):
             mask = getattr(frames, "_keras_mask", None)
@@ -92,16 +93,16 @@ class _Run:
         return _swap(outputs), outputs[-1], [values[-1] for values in states]
 
 
-def saved_model_program(network: Network, workshop: Workshop) -> Program:
+def saved_model_program(network: Network, runner: KerasRunner) -> Program:
     if any(item.shape is None or item.dtype == "string" for item in network.inputs):
         raise Refusal("a model that ONNX can't express needs numeric inputs of known shapes; save it with an Input")
-    if not workshop.keeps_the_rules(has_masks(network)):
+    if not runner.keeps_the_rules(has_masks(network)):
         raise Refusal(
-            f"ONNX can't express this model, and today's Keras doesn't compute it as {describe(workshop.era)} did; "
+            f"ONNX can't express this model, and today's Keras doesn't compute it as {describe(runner.era)} did; "
             "load it in a later Keras, check its answers, and save it again"
         )
-    workshop.run(network, [tf.constant(zeros_for(item)) for item in network.inputs])
-    signature = _signature(network, workshop)
+    runner.run(network, [tf.constant(zeros_for(item)) for item in network.inputs])
+    signature = _signature(network, runner)
     layers = every_layer(network.layers)
 
     def write(folder: Path) -> None:
@@ -111,7 +112,7 @@ def saved_model_program(network: Network, workshop: Workshop) -> Program:
         }
         module.weights = [getattr(weight, "_value", weight) for weight in variables.values()]
         with blamed_on("writing the model as a SavedModel"):
-            serve = _serving_function(network, workshop, signature)
+            serve = _serving_function(network, runner, signature)
             tf.saved_model.save(module, str((folder / SAVED_MODEL).absolute()), {"serving_default": serve})
 
     why_not_cudnn = "the model runs in TensorFlow, since ONNX can't express it"
@@ -119,71 +120,65 @@ def saved_model_program(network: Network, workshop: Workshop) -> Program:
         Layer(layer.name, layer.class_name, is_recurrent(layer), why_not_cudnn if is_recurrent(layer) else None)
         for layer in network.layers
     ]
-    digest = fingerprint(workshop.code_digest(), network)
+    digest = fingerprint(runner.code_digest(), network)
     weight_count = sum(weight.size for layer in layers for weight in layer.weights)
     return Program(signature, tuple(listed), digest, weight_count, write, runtime="savedmodel")
 
 
-def _serving_function(network: Network, workshop: Workshop, signature: Signature) -> Any:
+def _step(network: Network, runner: KerasRunner, signature: Signature, *values: Any) -> dict[str, Any]:
+    """From the tensors of `signature.takes` to those of `signature.gives`."""
+    run = _Run(runner, dict(zip(signature.takes, values, strict=True)) if signature.streams else None)
+    outputs = runner.run(network, list(values[: len(signature.inputs)]), run.call)
+    return dict(zip(signature.gives, outputs + [run.after[item.name] for item in signature.state], strict=True))
+
+
+def _serving_function(network: Network, runner: KerasRunner, signature: Signature) -> Any:
     tensors = signature.inputs + signature.state
-
-    def serve(*values: Any) -> dict[str, Any]:
-        given = dict(zip(signature.takes, values, strict=True))
-        run = _Run(workshop, given if signature.streams else None)
-        outputs = workshop.run(network, list(values[: len(signature.inputs)]), run.call)
-        state = {next_name(item.name): run.after[item.name] for item in signature.state}
-        return dict(zip(network.outputs, outputs, strict=True)) | state
-
     shapes = [[size if isinstance(size, int) else None for size in tensor.shape] for tensor in tensors]
     specs = [tf.TensorSpec(shape, tensor.dtype, tensor.name) for tensor, shape in zip(tensors, shapes, strict=True)]
-    return tf.function(serve, input_signature=specs).get_concrete_function()
+    return tf.function(
+        lambda *values: _step(network, runner, signature, *values), input_signature=specs
+    ).get_concrete_function()
 
 
-def _signature(network: Network, workshop: Workshop) -> Signature:
+def _signature(network: Network, runner: KerasRunner) -> Signature:
     """Runs at two sizes show which axes follow the batch and the frames."""
     inputs = tuple(_input(network, index, item, is_free=True) for index, item in enumerate(network.inputs))
     try:
-        trials = [_trial(network, workshop, _probe(inputs, *size)) for size in zip(_ROWS, _FRAMES, strict=True)]
+        trials = [_trial(network, runner, _probe(inputs, *size)) for size in zip(_ROWS, _FRAMES, strict=True)]
     except (Refusal, tf.errors.OpError):
         inputs = tuple(_input(network, index, item, is_free=False) for index, item in enumerate(network.inputs))
-        trials = [_trial(network, workshop, _probe(inputs, *size)) for size in zip(_ROWS, _FRAMES, strict=True)]
+        trials = [_trial(network, runner, _probe(inputs, *size)) for size in zip(_ROWS, _FRAMES, strict=True)]
     (first, first_state), (second, second_state) = trials
     outputs = tuple(_tensor(*found) for found in zip(network.outputs, first, second, strict=True))
     state = tuple(_tensor(name, first_state[name], second_state[name]) for name in first_state)
-    why_not = _why_not_streaming(network, workshop, inputs, outputs, first)
+    why_not = _why_not_streaming(network, runner, Signature(inputs, outputs, state), first)
     return Signature(inputs, outputs, () if why_not else state, why_not)
 
 
-def _why_not_streaming(
-    network: Network, workshop: Workshop, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...], whole: list[Array]
-) -> str | None:
+def _why_not_streaming(network: Network, runner: KerasRunner, signature: Signature, whole: list[Array]) -> str | None:
     for layer in every_layer(network.layers):
         if layer.class_name == "Bidirectional" or layer.config.get("go_backwards"):
             return f"layer {layer.name!r} reads future frames"
     names = ", ".join(repr(layer.name) for layer in network.layers if not is_recurrent(layer))
     problem = f"its outputs change when a sequence is cut into steps, because of one of the layers {names}"
-    if not any(tensor.time_axis for tensor in inputs):
+    if not any(tensor.time_axis for tensor in signature.inputs):
         return "no input has a free time axis"
-    state, pieces = None, []
+
+    def run(feeds: dict[str, Array]) -> list[Array]:
+        tensors = [tf.constant(feeds[name]) for name in signature.takes]
+        return [np.asarray(y) for y in _step(network, runner, signature, *tensors).values()]
+
     try:
-        for piece in np.split(np.arange(_FRAMES[0]), _CUTS):
-            given = zip(inputs, _probe(inputs, _ROWS[0], _FRAMES[0]), strict=True)
-            arrays, state = _trial(network, workshop, [x[:, piece] if t.time_axis else x for t, x in given], state)
-            pieces.append(arrays)
+        chunked = Runs(signature, run).chunked(_probe(signature.inputs, _ROWS[0], _FRAMES[0]), _CUTS)
     except (Refusal, tf.errors.OpError):
         return problem
-    for tensor, wanted, parts in zip(outputs, whole, zip(*pieces, strict=True), strict=True):
-        joined = parts[-1] if tensor.time_axis is None else np.concatenate(parts, tensor.time_axis)
-        if joined.shape != wanted.shape or not np.allclose(joined, wanted, _TOLERANCE, _TOLERANCE):
-            return problem
-    return None
+    return problem if difference(chunked, whole) > FLOAT32_BOUND else None
 
 
-def _trial(
-    network: Network, workshop: Workshop, arrays: list[Array], state: dict[str, Any] | None = None
-) -> tuple[list[Array], dict[str, Any]]:
-    run = _Run(workshop, state)
-    outputs = workshop.run(network, [tf.constant(array) for array in arrays], run.call)
+def _trial(network: Network, runner: KerasRunner, arrays: list[Array]) -> tuple[list[Array], dict[str, Any]]:
+    run = _Run(runner, None)
+    outputs = runner.run(network, [tf.constant(array) for array in arrays], run.call)
     return [np.asarray(output) for output in outputs], run.after
 
 

@@ -1,45 +1,44 @@
 """Keras's own answers for a saved network, where today's Keras follows the rules of the one that wrote it."""
 
-from collections.abc import Callable
-
 import numpy as np
 import tensorflow as tf
 
 from gruserve.bundle import Array
+from gruserve.bundle.laws import Predict
 from gruserve.conversion.graph.program import Reference
 from gruserve.conversion.graph.saved import Network, SavedInput
 from gruserve.conversion.importers.keras.stock import every_layer
 from gruserve.conversion.importers.keras.values import leaves
-from gruserve.conversion.importers.tensorflow.workshop import Workshop
+from gruserve.conversion.importers.tensorflow.keras_runner import KerasRunner
 from gruserve.errors import Refusal
 
 TRIAL_FRAMES = 32
 _TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2}
 
 
-def references_for(network: Network, workshop: Workshop) -> list[Reference]:
+def references_for(network: Network, runner: KerasRunner) -> list[Reference]:
     """There is none if Keras can't run the network on a CPU, as with CuDNN layers."""
     has_cudnn = any(layer.class_name.startswith("CuDNN") for layer in every_layer(network.layers))
     if has_cudnn or any(item.shape is None for item in network.inputs):
         return []
 
     def run(inputs: list[Array]) -> list[Array]:
-        return [np.asarray(output) for output in workshop.run(network, [tf.constant(array) for array in inputs])]
+        return [np.asarray(output) for output in runner.run(network, [tf.constant(array) for array in inputs])]
 
     try:
         run([zeros_for(item) for item in network.inputs])
     except Refusal:
         return []
-    return if_comparable(network, workshop, run)
+    return if_comparable(network, runner, run)
 
 
-def if_comparable(network: Network, workshop: Workshop, run: Callable[[list[Array]], list[Array]]) -> list[Reference]:
-    if not workshop.keeps_the_rules(has_masks(network)):
+def if_comparable(network: Network, runner: KerasRunner, run: Predict) -> list[Reference]:
+    if not runner.keeps_the_rules(has_masks(network)):
         return []
     dtypes = {str(getattr(layer.live, "compute_dtype", "")) for layer in every_layer(network.layers)}
     tolerance = next((_TOLERANCES[dtype] for dtype in _TOLERANCES if dtype in dtypes), None)
     return [
-        Reference(f"{workshop.keras.__name__.replace('_', '-')} {workshop.keras.__version__}", run, tolerance=tolerance)
+        Reference(f"{runner.keras.__name__.replace('_', '-')} {runner.keras.__version__}", run, tolerance=tolerance)
     ]
 
 

@@ -1,23 +1,24 @@
-"""Imports a SavedModel from its layer configs and variables. Its graph is read only if those aren't enough."""
+"""Reads the layer configs and variables of a SavedModel. Its graph is imported only if those aren't enough."""
 
 from pathlib import Path
 from typing import Any
 
 from gruserve.conversion.frameworks import Framework, require
 from gruserve.conversion.graph.saved import SavedLayer
-from gruserve.conversion.importers.keras.assembly import assemble
 from gruserve.conversion.importers.keras.documents import Damaged, parse_json, reading
 from gruserve.conversion.importers.keras.era import parse_stamp
 from gruserve.conversion.importers.keras.stock import every_layer, is_code
+from gruserve.conversion.importers.keras.stored import Stored
 from gruserve.conversion.importers.keras.topology import is_subclassed, read_network
 from gruserve.conversion.importers.request import Imported, Request
 from gruserve.conversion.importers.tensorflow.checkpoint import read_variables
+from gruserve.conversion.importers.tensorflow_graphs.importer import import_bare_saved_model
 from gruserve.errors import Refusal
 
 MAX_PROTO_BYTES = 2**31 - 1
 
 
-def import_saved_model(request: Request) -> Imported:
+def read_saved_model(request: Request) -> Stored | Imported:
     folder = request.source
     has_configs = (folder / "keras_metadata.pb").exists()
     require(Framework.KERAS2 if has_configs else Framework.TENSORFLOW, f"{folder} is a SavedModel; reading it")
@@ -33,12 +34,10 @@ def import_saved_model(request: Request) -> Imported:
         weights, stamp = read_variables(folder / "variables" / "variables", folder)
         if metadata is not None and metadata.get("keras_version"):
             stamp = parse_stamp(metadata["keras_version"])
-    return assemble(request, "SavedModel", weights, entry, stamp)
+    return Stored("SavedModel", entry, weights, stamp)
 
 
 def _import_graph(request: Request, lacking: str | None) -> Imported:
-    from gruserve.conversion.importers.graphs.importer import import_bare_saved_model
-
     try:
         return import_bare_saved_model(request)
     except Refusal as refusal:

@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 import tensorflow as tf
 import tf2onnx
 from tf2onnx.handler import tf_op
 
 from gruserve.bundle import Array
+from gruserve.bundle.closeness import difference
 from gruserve.conversion.graph.lowering import OPSET
 from gruserve.conversion.graph.shapes import TensorType
 from gruserve.conversion.onnx.edit import all_nodes
+from gruserve.conversion.onnx.runtime import open_session
 from gruserve.conversion.ops.traced import Trace
 from gruserve.errors import NotOnnx
 
@@ -64,19 +65,11 @@ def to_trace(what: str, traced: Any, run: Callable[[Sequence[Array]], list[Array
             node.op_type for node in all_nodes(model.graph) if node.domain or not onnx.defs.has(node.op_type)
         }:
             raise ValueError(f"it has no op for {', '.join(sorted(unknown))}")
-        got = _run(model, probe)
+        feeds = {value.name: array for value, array in zip(model.graph.input, probe, strict=True)}
+        got = open_session(model.SerializeToString()).run(None, feeds)
     except Exception as error:
         raise NotOnnx(f"{what} can't be expressed in ONNX ({str(error).strip()[:200]})") from error
     for one, other in zip(got, wanted, strict=True):
-        tolerance = _TOLERANCES.get(other.dtype.name, 1e-3)
-        if one.shape != other.shape or not np.allclose(one, other, tolerance, tolerance, equal_nan=True):
+        if difference([one], [other]) > _TOLERANCES.get(other.dtype.name, 1e-3):
             raise NotOnnx(f"{what} gives other answers in ONNX than in Keras")
     return Trace(run, model.graph)
-
-
-def _run(model: onnx.ModelProto, arrays: list[Array]) -> list[Array]:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    feeds = {value.name: array for value, array in zip(model.graph.input, arrays, strict=True)}
-    return list(session.run(None, feeds))

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from gruserve.conversion.graph.calls import Call, Signal, signals_in
+from gruserve.conversion.graph.calls import LayerCall, Signal, signals_in
 from gruserve.conversion.graph.core import Value
 from gruserve.conversion.graph.saved import SavedLayer
 from gruserve.conversion.graph.shapes import BATCH, MustBeFixed
@@ -12,36 +12,36 @@ from gruserve.conversion.importers.keras.stock import every_layer, title, weight
 from gruserve.conversion.importers.keras.values import leaves, substitute
 from gruserve.conversion.importers.tensorflow.capture import Capture, holds_recurrent
 from gruserve.conversion.importers.tensorflow.fingerprint import fingerprint
+from gruserve.conversion.importers.tensorflow.keras_runner import KerasRunner, is_recurrent
 from gruserve.conversion.importers.tensorflow.probing import Prober
 from gruserve.conversion.importers.tensorflow.to_onnx import Function, as_graph_function, eager, to_trace
 from gruserve.conversion.importers.tensorflow.tracing_cells import has_plain_cells, trace_recurrent
-from gruserve.conversion.importers.tensorflow.workshop import Workshop, is_recurrent
 from gruserve.conversion.ops.traced import Traced
 from gruserve.errors import NotOnnx, Refusal, Unsupported
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def trace_call(workshop: Workshop, call: Call, kwargs: dict[str, Any]) -> list[Signal]:
+def trace_call(runner: KerasRunner, call: LayerCall, kwargs: dict[str, Any]) -> list[Signal]:
     layer, args = call.layer, call.args
     if has_plain_cells(layer):
-        return trace_recurrent(workshop, call)
+        return trace_recurrent(runner, call)
     if layer.class_name == "TFOpLambda" and layer.config["function"].rpartition(".")[2] in ("shape", "size"):
         raise NotOnnx(f"{title(layer)} turns a tensor's shape into values, which our graph doesn't follow")
     has_mask = kwargs.get("mask") is not None or any(signal.mask for signal in signals_in(args))
-    if has_mask and any(map(is_recurrent, every_layer([layer]))) and not workshop.keeps_the_rules(with_masks=True):
+    if has_mask and any(map(is_recurrent, every_layer([layer]))) and not runner.keeps_the_rules(with_masks=True):
         raise Unsupported("it can't be traced, since today's Keras treats its mask otherwise than its own did")
     operands = _operands((args, kwargs))
-    function, masks = _function(workshop, layer, (args, kwargs), operands)
+    function, masks = _function(runner, layer, (args, kwargs), operands)
     prober = _prober(function, operands)
     prober.run(prober.operands())
-    if (opened := _opened(workshop, layer, (args, kwargs), prober, operands)) is not None:
+    if (opened := _opened(runner, layer, (args, kwargs), prober, operands)) is not None:
         return call.reading.invoke(opened, args, {})
-    source = fingerprint(workshop.code_digest(), layer, args, kwargs)
+    source = fingerprint(runner.code_digest(), layer, args, kwargs)
     key = (layer, source, prober.types)
-    if key not in workshop.traced:
-        workshop.traced[key] = _traced(layer, source, function, prober)
-    values = workshop.traced[key].apply(*operands)
+    if key not in runner.traced:
+        runner.traced[key] = _traced(layer, source, function, prober)
+    values = runner.traced[key].apply(*operands)
     made = iter(values[len(masks) :])
     return [
         Signal(value, None if mask is None else next(made) if mask == -1 else operands[mask])
@@ -60,7 +60,7 @@ def _prober(function: Function, operands: list[Value]) -> Prober:
 
 
 def _function(
-    workshop: Workshop, layer: SavedLayer, arguments: Arguments, operands: list[Value]
+    runner: KerasRunner, layer: SavedLayer, arguments: Arguments, operands: list[Value]
 ) -> tuple[Function, list[int | None]]:
     """The call as a function of the operands, which gives the outputs and then any masks that it makes.
 
@@ -76,7 +76,7 @@ def _function(
                 tensor._keras_mask = tensors[operands.index(signal.mask)]
             return tensor
 
-        outputs = workshop.call(layer, *substitute(arguments, attach, Signal))
+        outputs = runner.call(layer, *substitute(arguments, attach, Signal))
         found = [getattr(output, "_keras_mask", None) for output in outputs]
         positions = {id(tensor): position for position, tensor in enumerate(tensors)}
         if tf.executing_eagerly():
@@ -102,7 +102,7 @@ def _traced(layer: SavedLayer, source: str, function: Function, prober: Prober) 
 
 
 def _opened(
-    workshop: Workshop, layer: SavedLayer, arguments: Arguments, prober: Prober, operands: list[Value]
+    runner: KerasRunner, layer: SavedLayer, arguments: Arguments, prober: Prober, operands: list[Value]
 ) -> SavedLayer | None:
     """A layer of the user's as the network of the layers inside it, so that the recurrent ones become ours.
 
@@ -116,13 +116,13 @@ def _opened(
         return None
     if any(signal.mask for signal in signals) and (live.supports_masking or "mask" in live.call.__code__.co_varnames):
         return None
-    if type(live).compute_mask is not workshop.keras.layers.Layer.compute_mask:
+    if type(live).compute_mask is not runner.keras.layers.Layer.compute_mask:
         return None
     arrays = prober.operands()
     example = substitute(args[0], lambda signal: arrays[operands.index(signal.value)], Signal)
-    network = Capture(workshop.keras).inside(live, example)
+    network = Capture(runner.keras).inside(live, example)
     if network is None:
         return None
     for part in every_layer(network.layers):
-        workshop.adopt(part)
+        runner.adopt(part)
     return SavedLayer("Functional", layer.name, {}, network=network)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gruserve.conversion.graph.calls import Call, Config, Signal
+from gruserve.conversion.graph.calls import Config, LayerCall, Signal
 from gruserve.conversion.graph.core import Value
 from gruserve.conversion.graph.saved import SavedLayer
 from gruserve.conversion.graph.shapes import BATCH, TensorType, fixed
@@ -14,9 +14,9 @@ from gruserve.conversion.importers.keras.stock import title, weights_in
 from gruserve.conversion.importers.keras.values import leaves
 from gruserve.conversion.importers.tensorflow.cells import Recurrence
 from gruserve.conversion.importers.tensorflow.fingerprint import fingerprint
+from gruserve.conversion.importers.tensorflow.keras_runner import KerasRunner, is_recurrent
 from gruserve.conversion.importers.tensorflow.probing import Prober
 from gruserve.conversion.importers.tensorflow.to_onnx import as_graph_function, eager, to_trace
-from gruserve.conversion.importers.tensorflow.workshop import Workshop, is_recurrent
 from gruserve.conversion.importers.user_code import blamed_on
 from gruserve.conversion.ops.elementwise import apply, cast
 from gruserve.conversion.ops.recurrent.layers import (
@@ -38,7 +38,7 @@ def has_plain_cells(layer: SavedLayer) -> bool:
     return is_recurrent(layer) and not layer.config.get("num_constants")
 
 
-def trace_recurrent(workshop: Workshop, call: Call) -> list[Signal]:
+def trace_recurrent(runner: KerasRunner, call: LayerCall) -> list[Signal]:
     x, mask, initial = recurrent_operands(call)
     layers = call.layer.inner if call.layer.class_name == "Bidirectional" else [call.layer]
     settings, share = layers[0].config, len(initial) // len(layers)
@@ -48,7 +48,7 @@ def trace_recurrent(workshop: Workshop, call: Call) -> list[Signal]:
         raise Unsupported("a traced cell takes frames [batch, time, ...] and a mask [batch, time]")
     outputs, states = [], []
     for number, layer in enumerate(layers):
-        op = _traced_step(workshop, layer, x)
+        op = _traced_step(runner, layer, x)
         starts = _checked(initial[number * share : (number + 1) * share], op)
         op = replace(
             op, when_masked=_when_masked(call, layer) if mask else None, defaults=() if starts else op.defaults
@@ -63,7 +63,7 @@ def trace_recurrent(workshop: Workshop, call: Call) -> list[Signal]:
     return [Signal(output, onward) for output in _merged(call.layer, outputs)] + list(map(Signal, states))
 
 
-def _when_masked(call: Call, layer: SavedLayer) -> str:
+def _when_masked(call: LayerCall, layer: SavedLayer) -> str:
     if outputs_state_when_masked(call.era, bool(layer.config.get("unroll"))):
         return "state"
     if not zeroes_masked_frames(call.era, layer, Config(layer.config), wrapped=layer is not call.layer):
@@ -97,17 +97,17 @@ def _checked(initial: list[Value], op: TracedRecurrence) -> list[Value]:
     return [cast(value, state.dtype) for value, state in zip(initial, op.states, strict=False)]
 
 
-def _traced_step(workshop: Workshop, layer: SavedLayer, frames: Value) -> TracedRecurrence:
+def _traced_step(runner: KerasRunner, layer: SavedLayer, frames: Value) -> TracedRecurrence:
     frame = frames.type.reshaped([BATCH, *map(fixed, frames.shape[2:])])
-    if (layer, "step", frame) not in workshop.traced:
-        workshop.traced[layer, "step", frame] = _trace_step(workshop, layer, frame)
-    op: TracedRecurrence = workshop.traced[layer, "step", frame]
+    if (layer, "step", frame) not in runner.traced:
+        runner.traced[layer, "step", frame] = _trace_step(runner, layer, frame)
+    op: TracedRecurrence = runner.traced[layer, "step", frame]
     return op
 
 
-def _trace_step(workshop: Workshop, layer: SavedLayer, frame: TensorType) -> TracedRecurrence:
+def _trace_step(runner: KerasRunner, layer: SavedLayer, frame: TensorType) -> TracedRecurrence:
     frames = np.random.default_rng(0).uniform(0.1, 1, [2, 2, *map(fixed, frame.shape[1:])]).astype(frame.dtype)
-    workshop.call(layer, (tf.constant(frames),), {})
+    runner.call(layer, (tf.constant(frames),), {})
     recurrence = Recurrence(layer.live)
     with blamed_on(f"asking {title(layer)} for its initial state"):
         defaults = [np.asarray(state) for state in recurrence.initial_state(tf.constant(frames))]
@@ -129,5 +129,5 @@ def _trace_step(workshop: Workshop, layer: SavedLayer, frame: TensorType) -> Tra
         raise Unsupported("its cell changes the shape or the type of its state")
     prober.check_rows_are_apart(results)
     trace = to_trace(title(layer), as_graph_function(step, types), prober.run, prober.operands())
-    source, firsts = fingerprint(workshop.code_digest(), layer), tuple(state[:1] for state in defaults)
+    source, firsts = fingerprint(runner.code_digest(), layer), tuple(state[:1] for state in defaults)
     return TracedRecurrence(source, weights_in(layer), None, trace, output, tuple(states), firsts)

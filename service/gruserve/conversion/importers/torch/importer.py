@@ -7,7 +7,7 @@ from typing import Any
 from gruserve.bundle import Origin
 from gruserve.conversion.frameworks import Framework, require
 from gruserve.conversion.importers.onnx.adapt import Export, adapt
-from gruserve.conversion.importers.onnx.bench import Source
+from gruserve.conversion.importers.onnx.graph_runner import Source
 from gruserve.conversion.importers.onnx.sandbox import Sandbox
 from gruserve.conversion.importers.request import Imported, Request
 from gruserve.conversion.importers.torch.draft import draft_architecture

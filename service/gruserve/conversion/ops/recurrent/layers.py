@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gruserve.conversion.graph.calls import Call, Config, Signal, reads, signals_in
+from gruserve.conversion.graph.calls import Config, LayerCall, Signal, reads, signals_in
 from gruserve.conversion.graph.core import Value
 from gruserve.conversion.graph.saved import Era, SavedLayer
 from gruserve.conversion.ops.elementwise import apply, cast, where
@@ -27,7 +27,7 @@ class _Pass:
     time_axis: int
 
 
-def recurrent_operands(call: Call) -> tuple[Value, Value | None, list[Value]]:
+def recurrent_operands(call: LayerCall) -> tuple[Value, Value | None, list[Value]]:
     x, *initial = call.inputs
     initial = initial or list(signals_in([call.args[1:2], call.config.get("initial_state", default=None)]))
     call.config.ignore("initial_state")
@@ -38,7 +38,7 @@ def recurrent_operands(call: Call) -> tuple[Value, Value | None, list[Value]]:
     return x.value, mask and cast(mask, "bool"), [signal.value for signal in initial]
 
 
-def output_mask(call: Call) -> Value | None:
+def output_mask(call: LayerCall) -> Value | None:
     if call.era.version >= (3, 16):
         if call.inputs[0].mask:
             call.reading.warn("does not hand its mask on to later layers, as Keras 3.16 did not in training")
@@ -70,7 +70,7 @@ def zeroes_masked_frames(era: Era, layer: SavedLayer, config: Config, wrapped: b
     return asked or (wrapped and returns_sequence)
 
 
-def _cells(call: Call, layer: SavedLayer, config: Config) -> list[Cell]:
+def _cells(call: LayerCall, layer: SavedLayer, config: Config) -> list[Cell]:
     if kind := kind_of(layer):
         return [read_cell(call, layer, config, kind)]
     if layer.custom or layer.class_name not in ("RNN", "StackedRNNCells"):
@@ -85,7 +85,13 @@ def _cells(call: Call, layer: SavedLayer, config: Config) -> list[Cell]:
 
 
 def _run(
-    call: Call, layer: SavedLayer, config: Config, x: Value, mask: Value | None, initial: list[Value], wrapped: bool
+    call: LayerCall,
+    layer: SavedLayer,
+    config: Config,
+    x: Value,
+    mask: Value | None,
+    initial: list[Value],
+    wrapped: bool,
 ) -> _Pass:
     cells = _cells(call, layer, config)
     returns_sequence, time_major = config.flag("return_sequences"), config.flag("time_major")
@@ -127,20 +133,20 @@ def _run(
     return _Pass(output, ordered, returns_sequence, config.flag("return_state"), 0 if time_major else 1)
 
 
-def _results(call: Call, outputs: list[Value], *passes: _Pass) -> list[Signal]:
+def _results(call: LayerCall, outputs: list[Value], *passes: _Pass) -> list[Signal]:
     mask = output_mask(call) if passes[0].returns_sequence else None
     states = [state for each in passes for state in each.states] if passes[0].returns_state else []
     return [Signal(output, mask) for output in outputs] + list(map(Signal, states))
 
 
 @reads("GRU", "LSTM", "SimpleRNN", "CuDNNGRU", "CuDNNLSTM", "RNN")
-def read_recurrent(call: Call) -> list[Signal]:
+def read_recurrent(call: LayerCall) -> list[Signal]:
     only = _run(call, call.layer, call.config, *recurrent_operands(call), wrapped=False)
     return _results(call, [only.output], only)
 
 
 @reads("Bidirectional")
-def read_bidirectional(call: Call) -> list[Signal]:
+def read_bidirectional(call: LayerCall) -> list[Signal]:
     call.config.ignore("layer", "backward_layer")
     mode = call.config.choice("merge_mode", of=(None if "merge_mode" in call.config else "concat", "concat", *_MERGES))
     x, mask, initial = recurrent_operands(call)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gruserve.bundle import Array
-from gruserve.conversion.graph.calls import Call, Config, WrongWeights, as_weight
+from gruserve.conversion.graph.calls import Config, LayerCall, WrongWeights, as_weight
 from gruserve.conversion.graph.saved import SavedLayer
 from gruserve.conversion.ops.activation import cell_function_named
 from gruserve.conversion.ops.recurrent.cell import GATES, Cell, Kind
@@ -17,7 +17,7 @@ def kind_of(layer: SavedLayer) -> Kind | None:
     return name if name in GATES and not layer.custom else None
 
 
-def read_cell(call: Call, layer: SavedLayer, config: Config, kind: Kind) -> Cell:
+def read_cell(call: LayerCall, layer: SavedLayer, config: Config, kind: Kind) -> Cell:
     config.ignore("dropout", "recurrent_dropout", "dropout_W", "dropout_U", "implementation", "consume_less")
     config.ignore("unit_forget_bias", "use_cudnn", "enable_caching_device")
     units, names_cudnn = config.size("units", "output_dim"), layer.class_name.startswith("CuDNN")

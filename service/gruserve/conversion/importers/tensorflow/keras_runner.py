@@ -26,7 +26,7 @@ _INPUT_KEYS = ("batch_input_shape", "batch_shape", "input_shape", "input_dtype")
 Caller = Callable[[SavedLayer, tuple[Any, ...], dict[str, Any]], list[Any]]
 
 
-class Workshop:
+class KerasRunner:
     def __init__(self, request: Request, era: Era) -> None:
         self.era = era
         self.objects = load_custom_objects(request.custom_objects, era)
@@ -196,8 +196,8 @@ class Workshop:
 
 
 @cache
-def workshop_for(request: Request, era: Era) -> Workshop:
-    return Workshop(request, era)
+def runner_for(request: Request, era: Era) -> KerasRunner:
+    return KerasRunner(request, era)
 
 
 def wrapped_by(live: Any) -> list[Any]:

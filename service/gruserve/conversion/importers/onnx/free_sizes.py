@@ -13,18 +13,18 @@ from gruserve.conversion.onnx import edit
 _COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 
 
-def loosened(model: ModelProto, flow: Flow, free: Sequence[Place]) -> ModelProto:
+def with_free_sizes(model: ModelProto, flow: Flow, free: Sequence[Place]) -> ModelProto:
     """Only a candidate: the caller has to prove that it gives what `model` gives."""
     model = edit.copy_of(model)
-    loosener = _Loosener(edit.Editor.of(model), flow, {flow.group(place) for place in free})
+    rewriter = _SizeRewriter(edit.Editor.of(model), flow, {flow.group(place) for place in free})
     recurrences = {node.name: recurrence for node, recurrence in flow.recurrences}
     for node in list(model.graph.node):
         if node.name in recurrences:
-            loosener.recurrence(node, recurrences[node.name])
+            rewriter.recurrence(node, recurrences[node.name])
         elif node.op_type == "Reshape":
-            loosener.reshape(node)
+            rewriter.reshape(node)
         elif node.op_type == "Squeeze" and not node.attribute and not edit.slot(node.input, 1):
-            loosener.squeeze(node)
+            rewriter.squeeze(node)
     edit.tidy(model.graph)
     return model
 
@@ -34,7 +34,7 @@ def _pass_on(node: NodeProto, value: str) -> None:
     del node.attribute[:]
 
 
-class _Loosener:
+class _SizeRewriter:
     def __init__(self, editor: edit.Editor, flow: Flow, free: set[Place]) -> None:
         self.editor, self.flow, self.free = editor, flow, free
 

@@ -2,12 +2,17 @@ from dataclasses import replace
 
 from gruserve.bundle import Origin
 from gruserve.conversion.frameworks import Framework, require
-from gruserve.conversion.importers.graphs.frozen import cut, in_session, read_message
-from gruserve.conversion.importers.graphs.saved_model import files_of, load_signature
-from gruserve.conversion.importers.graphs.to_onnx import digest_files, first_line, import_graph, silence_converters
-from gruserve.conversion.importers.onnx.bench import Source
+from gruserve.conversion.importers.onnx.graph_runner import Source
 from gruserve.conversion.importers.onnx.sandbox import Sandbox
 from gruserve.conversion.importers.request import Imported, Request
+from gruserve.conversion.importers.tensorflow_graphs.frozen import cut, in_session, read_message
+from gruserve.conversion.importers.tensorflow_graphs.saved_model import files_of, load_signature
+from gruserve.conversion.importers.tensorflow_graphs.to_onnx import (
+    digest_files,
+    first_line,
+    import_graph,
+    silence_converters,
+)
 from gruserve.errors import Refusal
 
 

@@ -1,6 +1,6 @@
 """Runs candidate graphs in the sandbox, and compares what they give."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,14 +8,14 @@ import numpy as np
 from onnx import ModelProto
 
 from gruserve.bundle import Array
+from gruserve.bundle.closeness import FLOAT32_BOUND, difference
+from gruserve.bundle.laws import Predict
 from gruserve.conversion.importers.onnx import runtime
 from gruserve.conversion.importers.onnx.flow import Flow
 from gruserve.conversion.importers.onnx.flow_rules import follow
 from gruserve.conversion.importers.onnx.ports import Port, Sizes, Values, declare_ports, draw
 from gruserve.conversion.importers.onnx.sandbox import Failed, Sandbox
 from gruserve.conversion.onnx.edit import copy_of
-
-TOLERANCE = 2e-5
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,12 @@ class Source:
     """
 
     name: str
-    run: Callable[[list[Array]], list[Array]]
+    run: Predict
     any_size: bool = False
 
 
 @dataclass
-class Bench:
+class GraphRunner:
     sandbox: Sandbox
     scratch: Path
     judge: Source | None = None
@@ -55,7 +55,9 @@ class Bench:
         if self.judge:
             if (wanted := self._judged(feeds)) is None:
                 return outputs if judge_may_fail else None
-            if not agree([np.squeeze(each) for each in outputs], [np.squeeze(each) for each in wanted], 10 * TOLERANCE):
+            if not agree(
+                [np.squeeze(each) for each in outputs], [np.squeeze(each) for each in wanted], 10 * FLOAT32_BOUND
+            ):
                 return None
         return outputs if all(output.size for output in outputs) else None
 
@@ -69,15 +71,8 @@ class Bench:
             return None
 
 
-def agree(got: Sequence[Array] | None, wanted: Sequence[Array] | None, tolerance: float = TOLERANCE) -> bool:
-    if got is None or wanted is None or [each.shape for each in got] != [each.shape for each in wanted]:
-        return False
-    for one, other in zip(got, wanted, strict=True):
-        one, other = one.astype(np.float64), other.astype(np.float64)
-        scale = np.abs(other[np.isfinite(other)]).max(initial=1)
-        if not np.allclose(one, other, rtol=0, atol=tolerance * scale, equal_nan=True):
-            return False
-    return True
+def agree(got: Sequence[Array] | None, wanted: Sequence[Array] | None, tolerance: float = FLOAT32_BOUND) -> bool:
+    return got is not None and wanted is not None and difference(got, wanted, by_largest=True) <= tolerance
 
 
 def taking(model: ModelProto, ports: Sequence[Port]) -> ModelProto:

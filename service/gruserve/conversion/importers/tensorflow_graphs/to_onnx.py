@@ -11,7 +11,7 @@ import onnx
 
 from gruserve.bundle import Origin
 from gruserve.conversion.importers.onnx.adapt import Export, adapt
-from gruserve.conversion.importers.onnx.bench import Source
+from gruserve.conversion.importers.onnx.graph_runner import Source
 from gruserve.conversion.importers.onnx.sandbox import Sandbox
 from gruserve.conversion.importers.request import Imported, Request
 from gruserve.conversion.onnx.edit import all_nodes, rename

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from gruserve.bundle import Array
-from gruserve.conversion.importers.graphs import screening
-from gruserve.conversion.importers.graphs.frozen import read_message
-from gruserve.conversion.importers.graphs.to_onnx import first_line
+from gruserve.conversion.importers.tensorflow_graphs import screening
+from gruserve.conversion.importers.tensorflow_graphs.frozen import read_message
+from gruserve.conversion.importers.tensorflow_graphs.to_onnx import first_line
 from gruserve.errors import Refusal
 
 

@@ -11,18 +11,18 @@ import tensorflow as tf
 
 from gruserve.bundle import Array, Origin
 from gruserve.conversion.graph.saved import Era, Network, Ref, SavedCall, SavedInput, SavedKeras, SavedLayer
-from gruserve.conversion.importers.keras.assembly import WRONG_ARCHITECTURE, Weights, place_weights
 from gruserve.conversion.importers.keras.documents import reading
 from gruserve.conversion.importers.keras.era import describe, parse_stamp
 from gruserve.conversion.importers.keras.stock import every_layer
+from gruserve.conversion.importers.keras.stored import WRONG_ARCHITECTURE, Stored, Weights, place_weights
 from gruserve.conversion.importers.keras.topology import read_layer
 from gruserve.conversion.importers.keras.values import leaves, plain_config
 from gruserve.conversion.importers.request import Imported, Request
 from gruserve.conversion.importers.tensorflow.capture import Capture, plain_settings
 from gruserve.conversion.importers.tensorflow.filling import fill, fill_in_order, own_variables
+from gruserve.conversion.importers.tensorflow.keras_runner import KerasRunner, runner_for
 from gruserve.conversion.importers.tensorflow.reference import has_masks, if_comparable, references_for
 from gruserve.conversion.importers.tensorflow.user_objects import keras_of, written_for
-from gruserve.conversion.importers.tensorflow.workshop import Workshop, workshop_for
 from gruserve.conversion.importers.user_code import blamed_on, call_architecture
 from gruserve.errors import Refusal
 
@@ -30,7 +30,8 @@ _GUESSED_FRAMES = 8
 _MAX_GUESSES = 6
 
 
-def import_from_function(request: Request, format_name: str, weights: Weights, stamp: Era | None) -> Imported:
+def import_from_function(request: Request, stored: Stored) -> Imported:
+    weights, stamp = stored.weights, stored.era
     file, function = cast(Path, request.architecture), cast(str, request.function)
 
     def build() -> tuple[Any, Any]:
@@ -43,15 +44,15 @@ def import_from_function(request: Request, format_name: str, weights: Weights, s
         raise Refusal(f"{file}:{function} returned a {type(model).__name__}; {request.source} needs a Keras model")
     installed = replace(parse_stamp(keras.__version__), is_exact=False)
     era = stamp if stamp and (stamp.is_exact or stamp.major != installed.major) else installed
-    workshop = workshop_for(request, era)
-    workshop.keras = keras
-    origin = Origin(format_name, describe(era))
+    runner = runner_for(request, era)
+    runner.keras = keras
+    origin = Origin(stored.format, describe(era))
     capture = Capture(keras)
     if not capture.is_graph(model):
         if example is not None:
-            imported = _recover(request, origin, weights, workshop, model, example)
+            imported = _recover(request, origin, weights, runner, model, example)
         else:
-            imported = _recover_without_example(request, origin, weights, workshop, lambda: build()[0])
+            imported = _recover_without_example(request, origin, weights, runner, lambda: build()[0])
     else:
         if example is not None and not model.built:
             with blamed_on(f"calling the model of {file}:{function} on its example"):
@@ -59,7 +60,7 @@ def import_from_function(request: Request, format_name: str, weights: Weights, s
         network = capture.network(model)
         _stop_carrying_state(model)
         place_weights(request, weights, network, era)
-        imported = Imported(origin, SavedKeras(network, era), references_for(network, workshop))
+        imported = Imported(origin, SavedKeras(network, era), references_for(network, runner))
     network = cast(SavedKeras, imported.model).network
     if stamp is None:
         _check_version_is_clear(request, network, file)
@@ -73,21 +74,21 @@ def import_from_function(request: Request, format_name: str, weights: Weights, s
 
 
 def import_subclassed(request: Request, origin: Origin, weights: Weights, entry: dict[str, Any], era: Era) -> Imported:
-    workshop = workshop_for(request, era)
+    runner = runner_for(request, era)
 
     def build() -> Any:
         with reading(request.architecture or request.source):
-            return workshop.make(replace(read_layer(entry), custom=True))
+            return runner.make(replace(read_layer(entry), custom=True))
 
     with reading(request.source):
         example = _recorded_example(entry)
     if example is None:
-        return _recover_without_example(request, origin, weights, workshop, build)
-    return _recover(request, origin, weights, workshop, build(), example)
+        return _recover_without_example(request, origin, weights, runner, build)
+    return _recover(request, origin, weights, runner, build(), example)
 
 
 def _recover(
-    request: Request, origin: Origin, weights: Weights, workshop: Workshop, model: Any, example: Any
+    request: Request, origin: Origin, weights: Weights, runner: KerasRunner, model: Any, example: Any
 ) -> Imported:
     """Loads the weights into the model, then calls it on symbolic inputs to find the stock layers inside."""
     example = tf.nest.map_structure(lambda array: _single_precision(np.asarray(array), model), example)
@@ -95,29 +96,29 @@ def _recover(
     with blamed_on(f"calling {type(model).__name__} on its input"):
         output_count = len(leaves(model(tf.nest.map_structure(tf.constant, example))))
     _stop_carrying_state(model)
-    whole = _load_whole(request, weights, workshop, model)
-    network = Capture(workshop.keras).inside(model, example) or _as_one_layer(whole, example, output_count)
+    whole = _load_whole(request, weights, runner, model)
+    network = Capture(runner.keras).inside(model, example) or _as_one_layer(whole, example, output_count)
     for layer in every_layer(network.layers):
-        workshop.adopt(layer)
+        runner.adopt(layer)
 
     def run(inputs: list[Array]) -> list[Array]:
         tensors = [tf.cast(given, like.dtype) for given, like in zip(inputs, leaves(example), strict=True)]
         return [np.asarray(output) for output in leaves(model(tf.nest.pack_sequence_as(example, tensors)))]
 
     has_text = any(layer.class_name == "TextVectorization" for layer in every_layer(network.layers))
-    references = [] if has_text else if_comparable(network, workshop, run)
-    return Imported(origin, SavedKeras(network, workshop.era), references)
+    references = [] if has_text else if_comparable(network, runner, run)
+    return Imported(origin, SavedKeras(network, runner.era), references)
 
 
 def _recover_without_example(
-    request: Request, origin: Origin, weights: Weights, workshop: Workshop, build: Callable[[], Any]
+    request: Request, origin: Origin, weights: Weights, runner: KerasRunner, build: Callable[[], Any]
 ) -> Imported:
     """An input is right only if it gives every weight the shape that the checkpoint holds."""
     problem = ""
     for example in _possible_inputs(weights):
         model = build()
         try:
-            return _recover(request, origin, weights, workshop, model, example)
+            return _recover(request, origin, weights, runner, model, example)
         except Refusal as refusal:
             problem = problem or f" ({str(refusal)[:300]})"
     raise Refusal(
@@ -133,19 +134,19 @@ def _possible_inputs(weights: Weights) -> Iterator[Array]:
         yield np.zeros((2, _GUESSED_FRAMES, width), np.float32)
 
 
-def _load_whole(request: Request, weights: Weights, workshop: Workshop, model: Any) -> SavedLayer:
-    capture = Capture(workshop.keras)
+def _load_whole(request: Request, weights: Weights, runner: KerasRunner, model: Any) -> SavedLayer:
+    capture = Capture(runner.keras)
     whole = SavedLayer(type(model).__name__, model.name, plain_settings(model), custom=True, live=model)
     whole.inner = [capture.layer(live) for live in model.layers]
     with reading(request.source, WRONG_ARCHITECTURE):
-        weights.place_whole(whole, workshop.era)
+        weights.place_whole(whole, runner.era)
     parts, whole.inner = whole.inner, []
     if whole.weight_paths is not None:
         fill(whole, model)
         return whole
     fill_in_order(whole, own_variables(model))
     for part in parts:
-        workshop.fill(part, part.live)
+        runner.fill(part, part.live)
     return whole
 
 

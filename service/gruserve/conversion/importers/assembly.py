@@ -2,53 +2,35 @@
 
 import re
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any
 
 from gruserve.bundle import Origin
 from gruserve.conversion.frameworks import Framework, require
-from gruserve.conversion.graph.saved import Era, Network, SavedKeras, SavedLayer
+from gruserve.conversion.graph.saved import Era, Network, SavedKeras
 from gruserve.conversion.importers.keras.documents import read_architecture, reading
-from gruserve.conversion.importers.keras.draft import Shape, refuse_weights_alone
+from gruserve.conversion.importers.keras.draft import refuse_weights_alone
 from gruserve.conversion.importers.keras.era import describe, era_of_architecture, same_rules, unstamped_era
 from gruserve.conversion.importers.keras.stock import every_layer, is_code, needs_code
+from gruserve.conversion.importers.keras.stored import Stored, framework_for, place_weights
 from gruserve.conversion.importers.keras.topology import is_subclassed, read_network
 from gruserve.conversion.importers.request import Imported, Request
 from gruserve.errors import Refusal
 
-WRONG_ARCHITECTURE = "give the --architecture of the model that these weights were saved from"
 
-
-class Weights(Protocol):
-    """A container's weights. Those left over or missing raise `Damaged`."""
-
-    need_tensorflow: ClassVar[bool]
-
-    def place(self, network: Network, era: Era) -> None:
-        """Gives each layer its own."""
-
-    def place_whole(self, model: SavedLayer, era: Era) -> None:
-        """Gives a subclassed model its own. Its `inner` are its top-level layers."""
-
-    def shapes(self) -> dict[str, dict[str, Shape]]:
-        """By layer and by name."""
-
-
-def assemble(
-    request: Request, format_name: str, weights: Weights, own_entry: dict[str, Any] | None, stamp: Era | None
-) -> Imported:
-    """own_entry, stamp: the architecture and the era that the checkpoint itself records."""
+def assemble(request: Request, stored: Stored) -> Imported:
+    weights, stamp = stored.weights, stored.era
     if request.function is not None:
         require(framework_for(stamp), f"calling {request.architecture}:{request.function}")
-        from gruserve.conversion.importers.tensorflow.coded import import_from_function
+        from gruserve.conversion.importers.tensorflow.from_code import import_from_function
 
-        return import_from_function(request, format_name, weights, stamp)
-    entry = read_architecture(request.architecture) if request.architecture else own_entry
+        return import_from_function(request, stored)
+    entry = read_architecture(request.architecture) if request.architecture else stored.architecture
     if entry is None:
         raise refuse_weights_alone(request.source, weights.shapes(), stamp)
     with reading(request.architecture or request.source):
-        era, warnings = _choose_era(stamp, entry, is_own=entry is own_entry)
+        era, warnings = _choose_era(stamp, entry, is_own=entry is stored.architecture)
         network = None if is_subclassed(entry) else read_network(entry)
-    origin = Origin(format_name, describe(era))
+    origin = Origin(stored.format, describe(era))
     if network is None:
         what = f"{request.architecture or request.source} holds a subclassed model, {entry['class_name']!r}"
         if request.custom_objects is None:
@@ -57,7 +39,7 @@ def assemble(
                 "CUSTOM_OBJECTS, or --architecture FILE.py:FUNCTION"
             )
         require(framework_for(era), f"{what}; rebuilding it")
-        from gruserve.conversion.importers.tensorflow.coded import import_subclassed
+        from gruserve.conversion.importers.tensorflow.from_code import import_subclassed
 
         return import_subclassed(request, origin, weights, entry, era)
     _mark_users_classes(network, request.custom_objects)
@@ -69,22 +51,10 @@ def assemble(
     if not code and not weights.need_tensorflow:
         return Imported(origin, model)
     require(framework_for(era) if code else Framework.TENSORFLOW, f"running the code in {request.custom_objects}")
+    from gruserve.conversion.importers.tensorflow.keras_runner import runner_for
     from gruserve.conversion.importers.tensorflow.reference import references_for
-    from gruserve.conversion.importers.tensorflow.workshop import workshop_for
 
-    return Imported(origin, model, references_for(network, workshop_for(request, era)))
-
-
-def framework_for(era: Era | None) -> Framework:
-    return Framework.KERAS2 if era is not None and era.major < 3 else Framework.KERAS3
-
-
-def place_weights(request: Request, weights: Weights, network: Network, era: Era) -> None:
-    with reading(request.source, WRONG_ARCHITECTURE) if request.architecture else reading(request.source):
-        weights.place(network, era)
-        for layer in every_layer(network.layers):
-            if layer.class_name == "TextVectorization" and not layer.custom and layer.vocabulary is None:
-                layer.vocabulary = _given_vocabulary(layer, request.source)
+    return Imported(origin, model, references_for(network, runner_for(request, era)))
 
 
 def _choose_era(stamp: Era | None, entry: dict[str, Any], is_own: bool) -> tuple[Era, tuple[str, ...]]:
@@ -109,15 +79,3 @@ def _mark_users_classes(network: Network, custom_objects: Path | None) -> None:
     for layer in every_layer(network.layers):
         if layer.class_name in defined and "module" not in layer.entry and layer.network is None:
             layer.custom, layer.inner = True, []
-
-
-def _given_vocabulary(layer: SavedLayer, source: Path) -> list[str]:
-    """A vocabulary that was given to the layer, not learnt, is in its config."""
-    words = layer.config.get("vocabulary")
-    if not isinstance(words, list):
-        raise Refusal(
-            f"{source} lacks the vocabulary of layer {layer.name!r}; "
-            "save the whole model as a .keras file, with the vocabulary learnt by adapt() or given as a list"
-        )
-    special = ["", "[UNK]"] if layer.config.get("output_mode", "int") == "int" else ["[UNK]"]
-    return words if words[: len(special)] == special else special + words

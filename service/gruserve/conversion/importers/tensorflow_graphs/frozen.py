@@ -6,10 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from gruserve.bundle import Array
-from gruserve.conversion.importers.graphs.screening import ancestors, node_name, refuse_cudnn, refuse_side_effects
-from gruserve.conversion.importers.graphs.to_onnx import first_line
-from gruserve.conversion.importers.onnx.bench import Source
 from gruserve.conversion.importers.onnx.file import MAX_BYTES
+from gruserve.conversion.importers.onnx.graph_runner import Source
+from gruserve.conversion.importers.tensorflow_graphs.screening import (
+    ancestors,
+    node_name,
+    refuse_cudnn,
+    refuse_side_effects,
+)
+from gruserve.conversion.importers.tensorflow_graphs.to_onnx import first_line
 from gruserve.errors import Refusal
 
 _NEVER_OUTPUTS = ("Const", "NoOp", "Placeholder", "PlaceholderWithDefault", "Assert", "Exit", "Switch", "Assign")
