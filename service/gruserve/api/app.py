@@ -9,6 +9,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
+from gruserve import fatal
 from gruserve.api import page, problems
 from gruserve.api.compat import oip, tfserving
 from gruserve.api.guard import Guard, GuardMiddleware
@@ -45,15 +46,20 @@ def load_catalog(settings: Settings) -> Catalog:
     return catalog
 
 
+def open_service(settings: Settings) -> Service:
+    return Service(settings, load_catalog(settings))
+
+
 def create_app(settings: Settings) -> FastAPI:
     """Converts and loads the models, and gives an app to run or to mount in another.
 
     A mounted app gets no lifespan, so its host must enter `app.router.lifespan_context(app)` for sessions to be saved.
     """
-    return app_of(Service(settings, load_catalog(settings)))
+    return app_of(open_service(settings), settings.shutdown_timeout)
 
 
-def app_of(service: Service) -> FastAPI:
+def app_of(service: Service, patience_s: float = 0) -> FastAPI:
+    """patience_s: what steps in flight get as the lifespan ends. Our own server has waited for them by then."""
     settings = service.settings
     guard = Guard(settings)
 
@@ -63,7 +69,11 @@ def app_of(service: Service) -> FastAPI:
         try:
             yield {STATE_KEY: DirectRoutes(service, guard)}
         finally:
-            await service.close()
+            try:
+                await service.close(patience_s)
+            except Exception as error:
+                fatal.stop_server(f"sessions may not have been saved: {error}")
+                raise
 
     app = FastAPI(
         title="gruserve",

@@ -2,9 +2,11 @@
 
 import gc
 import logging
+import os
 import signal
 import socket
 import sys
+import threading
 from functools import partial
 from typing import Any
 
@@ -12,7 +14,8 @@ import uvicorn
 from fastapi import FastAPI
 from uvicorn.supervisors import Multiprocess
 
-from gruserve.api.app import create_app, load_catalog
+from gruserve import fatal
+from gruserve.api.app import app_of, load_catalog, open_service
 from gruserve.api.logs import configure_logs
 from gruserve.api.uvicorn.http import DirectHttp
 from gruserve.api.uvicorn.websocket import DirectSocket
@@ -24,36 +27,75 @@ from gruserve.settings import Settings
 KEEP_ALIVE_S = 75
 WORKER_SILENCE_S = 60
 YOUNG_OBJECTS = 20_000
+EXIT_PATIENCE_S = 0.5
+FAILED = 1
+EXIT_CODES = {signal.SIGTERM: 0, signal.SIGINT: 130}
 
 log = logging.getLogger("gruserve.api")
 
 
+class Workers(Multiprocess):
+    """Replaces a worker that ends, but only once some worker has served: until then the next would fail likewise."""
+
+    _served = False
+
+    def keep_subprocess_alive(self) -> None:
+        if self.should_exit.is_set():
+            return
+        if self._served:
+            super().keep_subprocess_alive()
+        else:
+            running = [worker for worker in self.processes if worker.exitcode is None]
+            self._served = any(worker.is_ready(timeout=0.5) for worker in running)
+            if not running:
+                self.should_exit.set()
+        if self.should_exit.is_set():
+            fatal.stop_server("its workers fail to start; the lines above have the cause")
+
+
 def serve(settings: Settings) -> None:
     configure_logs(settings)
-    # Until uvicorn takes over, and when it raises the signal again after a clean stop.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(FAILED if fatal.happened.is_set() else 0))
     with _bind(settings.host, settings.port) as listener:
         if settings.workers == 1:
             config = uvicorn_config(settings, _start(settings))
             _announce(listener, settings)
+            # Uvicorn raises the signal again once it has stopped.
+            for number in EXIT_CODES:
+                signal.signal(number, _exit)
             uvicorn.Server(config).run([listener])
         else:
             # Converts once for all workers, and refuses here what each of them would refuse.
             load_catalog(settings).close()
             _announce(listener, settings)
-            Multiprocess(
-                uvicorn_config(settings, partial(_start_worker, settings), factory=True), sockets=[listener]
-            ).run()
+            Workers(uvicorn_config(settings, partial(_start_worker, settings), factory=True), [listener]).run()
+            if fatal.happened.is_set():
+                sys.exit(FAILED)
+
+
+def _exit(number: int, frame: object) -> None:
+    code = FAILED if fatal.happened.is_set() else EXIT_CODES[signal.Signals(number)]
+    # Python waits for its threads at exit, and one may be in a run that nothing can interrupt.
+    timer = threading.Timer(EXIT_PATIENCE_S, os._exit, [code])
+    timer.daemon = True
+    timer.start()
+    sys.exit(code)
+
+
+def _stop_if_fatal() -> None:
+    fatal.happened.wait()
+    signal.raise_signal(signal.SIGTERM)
 
 
 def _start(settings: Settings) -> FastAPI:
-    app = create_app(settings)
+    app = app_of(open_service(settings))
     # A full collection over everything imported would stall steps for tens of milliseconds.
     gc.collect()
     gc.freeze()
     # A closed connection is a cycle that has grown old, so the older generations must not wait for many collections.
     gc.set_threshold(YOUNG_OBJECTS, 0, 0)
     keep_working_memory()
+    threading.Thread(target=_stop_if_fatal, name="gruserve-fatal", daemon=True).start()
     return app
 
 

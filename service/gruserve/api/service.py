@@ -87,11 +87,11 @@ class Service:
             self._sweeper = asyncio.create_task(self._keep_sweeping())
             self.catalog.watch()
 
-    async def close(self) -> None:
+    async def close(self, patience_s: float) -> None:
         """Finishes the steps that were accepted, and saves."""
         self._stopping.set()
         try:
-            await self.stepper.drain()
+            await asyncio.wait([asyncio.create_task(self.stepper.drain())], timeout=patience_s)
             if self._sweeper is not None:
                 await self._sweeper
             await self.store.close()

@@ -1,0 +1,79 @@
+"""How `gruserve serve` ends. Faults are put into its processes by a sitecustomize module."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.servers import PATIENCE_S, assert_close, serving, serving_apart
+from tests.support.zoo import frames, gru
+
+X = frames(1, 4)[0]
+FATAL_ON_SIGNAL = """
+import signal
+from gruserve import fatal
+signal.signal(signal.SIGUSR1, lambda *_: fatal.stop_server("the device is gone"))
+"""
+FULL_DISK = """
+from gruserve.errors import StoreUnavailable
+from gruserve.sessions.stores.folder import FolderStore
+async def close(self):
+    raise StoreUnavailable("the disk is full")
+FolderStore.close = close
+"""
+WORKERS_DIE = """
+import os, sys
+if "--multiprocessing-fork" in sys.orig_argv:
+    import gruserve.api.app
+    gruserve.api.app.load_catalog = lambda settings: %s
+"""
+
+
+def with_fault(folder, code):
+    (folder / "sitecustomize.py").write_text(code)
+    return {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}
+
+
+def saving(zoo, folder, fault=""):
+    options = "--state-dir", folder / "state", "--shutdown-timeout", 1
+    return serving_apart(zoo / "gru", *options, log=folder / "log", env=with_fault(folder, fault))
+
+
+def assert_goes_on(zoo, folder, session):
+    with serving(zoo / "gru", state_dir=folder / "state", idle_timeout=1e9) as again:
+        assert_close(again.step(session, X[2:])["outputs"]["y"], gru(X)[2:])
+
+
+@pytest.mark.parametrize(
+    ("number", "code", "said"), [(signal.SIGUSR1, 1, "the device is gone"), (signal.SIGINT, 130, "")]
+)
+def test_a_fatal_fault_or_an_interrupt_saves_and_shows_in_the_exit_code(zoo, tmp_path, number, code, said):
+    with saving(zoo, tmp_path, FATAL_ON_SIGNAL) as server:
+        session = server.session()
+        server.step(session, X[:2])
+        server.process.send_signal(number)
+        assert server.process.wait(PATIENCE_S) == code
+    assert said in (tmp_path / "log").read_text()
+    assert_goes_on(zoo, tmp_path, session)
+
+
+def test_sessions_that_cannot_be_saved_fail_the_exit(zoo, tmp_path):
+    with saving(zoo, tmp_path, FULL_DISK) as server:
+        pass
+    assert server.process.returncode == 1
+    assert "sessions may not have been saved: the disk is full" in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize("end", ["1 / 0", "os.kill(os.getpid(), 9)"], ids=["raising", "killed"])
+def test_workers_that_all_fail_to_start_fail_the_exit(zoo, tmp_path, redis_server, end):
+    options = "--workers", "2", "--store", redis_server.url, "--port", "0", "--bundle-dir", tmp_path / "bundles"
+    ended = subprocess.run(
+        [sys.executable, "-m", "gruserve", "serve", zoo / "gru", "--device", "cpu", *options],
+        env=os.environ | with_fault(tmp_path, WORKERS_DIE % end),
+        capture_output=True,
+        timeout=PATIENCE_S,
+    )
+    assert ended.returncode == 1
+    assert b"its workers fail to start" in ended.stderr
