@@ -8,7 +8,10 @@ import asyncio
 import logging
 import sqlite3
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
+
+import filelock
 
 from gruserve.errors import GruserveError, Refusal, StoreUnavailable
 from gruserve.sessions import record
@@ -17,6 +20,7 @@ from gruserve.sessions.stores.base import Lifetime
 from gruserve.sessions.stores.memory import MemoryStore
 
 FILE_NAME = "sessions.sqlite"
+LOCK_NAME = ".lock"
 FORMAT_VERSION = 1
 ROWS_PER_WRITE = 512
 SCHEMA = f"""
@@ -39,14 +43,15 @@ class FolderStore(MemoryStore):
         self._writing = asyncio.Lock()
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._database = sqlite3.connect(self._file, timeout=1, check_same_thread=False)
-            try:
+            with ExitStack() as held:
+                # SQLite's own lock is lost as soon as any code of this process closes the file.
+                held.enter_context(filelock.FileLock(folder / LOCK_NAME, timeout=1, thread_local=False))
+                self._database = sqlite3.connect(self._file, timeout=1, check_same_thread=False)
+                held.callback(self._database.close)
                 self._restore()
-            except BaseException:
-                self._database.close()
-                raise
+                self._held = held.pop_all()
         except (OSError, sqlite3.Error, GruserveError) as error:
-            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
+            if isinstance(error, filelock.Timeout) or getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
                 raise Refusal(
                     f"another server is using {folder}; give each its own --state-dir, or use Redis"
                 ) from None
@@ -80,7 +85,7 @@ class FolderStore(MemoryStore):
             with self._database:
                 self._database.execute("UPDATE server SET running = 0")
         finally:
-            self._database.close()
+            self._held.close()
 
     def _put(self, key: str, session: Session | None) -> None:
         super()._put(key, session)
