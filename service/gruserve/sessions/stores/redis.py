@@ -12,7 +12,7 @@ from gruserve.errors import GruserveError
 from gruserve.sessions import record
 from gruserve.sessions.record import REVISION_OFFSET, REVISION_SIZE, Session
 from gruserve.sessions.stores.base import Lifetime, Store
-from gruserve.sessions.stores.redis_link import RedisLink, command, script_digest
+from gruserve.sessions.stores.redis_link import Command, RedisLink, script_digest
 
 PREFIX = b"gruserve:session:"
 INDEX = b"gruserve:sessions"
@@ -31,10 +31,7 @@ RESERVE = """
 if redis.call('ZCARD', KEYS[1]) >= tonumber(ARGV[1]) then return 0 end
 return redis.call('ZADD', KEYS[1], ARGV[2], ARGV[3])
 """
-_GET = b"*2\r\n$3\r\nGET\r\n$%d\r\n%b\r\n"
-_SWAP = (
-    b"*7\r\n$7\r\nEVALSHA\r\n$40\r\n" + script_digest(SWAP) + b"\r\n$1\r\n1\r\n" + b"$%d\r\n%b\r\n" * 4
-)  # fmt: skip
+SWAP_DIGEST, RESERVE_DIGEST = script_digest(SWAP), script_digest(RESERVE)
 
 
 class RedisStore(Store):
@@ -52,8 +49,7 @@ class RedisStore(Store):
         return self._live
 
     async def load(self, keys: Sequence[str]) -> list[Session | GruserveError | None]:
-        names = [PREFIX + key.encode() for key in keys]
-        values = await self._link.call([_GET % (len(name), name) for name in names], repeatable=True)
+        values = await self._link.call([(b"GET", PREFIX + key.encode()) for key in keys], repeatable=True)
         return [None if value is None else self._read(key, value) for key, value in zip(keys, values, strict=True)]
 
     async def commit(self, keys: Sequence[str], sessions: Sequence[Session]) -> Container[str]:
@@ -75,9 +71,7 @@ class RedisStore(Store):
     async def create(self, key: str, old: Session | None, new: Session) -> bool:
         new.birth = os.urandom(REVISION_SIZE)
         due = new.used_at + min(CREATION_S, self.lifetime.idle_timeout_s)
-        reserve = command(
-            "EVALSHA", script_digest(RESERVE), 1, INDEX, self.lifetime.max_sessions, due, _member(key, new)
-        )
+        reserve = "EVALSHA", RESERVE_DIGEST, 1, INDEX, self.lifetime.max_sessions, due, _member(key, new)
         if not (await self._link.call([reserve]))[0]:
             await self._check_due()
             if not (await self._link.call([reserve]))[0]:
@@ -85,13 +79,13 @@ class RedisStore(Store):
         if await self._write(key, old, new):
             self._live += 1
             return True
-        await self._link.call([command("ZREM", INDEX, _member(key, new))], repeatable=True)
+        await self._link.call([("ZREM", INDEX, _member(key, new))], repeatable=True)
         return False
 
     async def replace(self, key: str, old: Session, new: Session | None) -> bool:
         written = await self._write(key, old, new)
         if written and (new is None or new.expired):
-            await self._link.call([command("ZREM", INDEX, _member(key, old))], repeatable=True)
+            await self._link.call([("ZREM", INDEX, _member(key, old))], repeatable=True)
             self._live = max(0, self._live - 1)
         return written
 
@@ -100,7 +94,7 @@ class RedisStore(Store):
             del self._witnessed[key]
         while await self._check_due() == CHECKS_PER_TURN:
             pass
-        [self._live] = await self._link.call([command("ZCARD", INDEX)], repeatable=True)
+        [self._live] = await self._link.call([("ZCARD", INDEX)], repeatable=True)
 
     def pins(self, model: str, version: str) -> bool:
         """A replica loads an old version again from the bundle folder when one of its sessions comes."""
@@ -134,32 +128,33 @@ class RedisStore(Store):
     async def _check_due(self) -> int:
         lifetime = self.lifetime
         now = lifetime.clock()
-        query = command("ZRANGEBYSCORE", INDEX, "-inf", now, "LIMIT", 0, CHECKS_PER_TURN)
+        query = ("ZRANGEBYSCORE", INDEX, "-inf", now, "LIMIT", 0, CHECKS_PER_TURN)
         [members] = await self._link.call([query], repeatable=True)
         if not members:
             return 0
         keys = [member[2 * REVISION_SIZE :].decode() for member in members]
-        commands, expiring = [], []
+        commands: list[Command] = []
+        expiring = []
         for member, key, found in zip(members, keys, await self.load(keys), strict=True):
             if not (isinstance(found, Session) and lifetime.is_live(found)):
                 self._witnessed.pop(key, None)
             if isinstance(found, GruserveError):
-                commands.append(command("ZADD", INDEX, "XX", now + lifetime.idle_timeout_s, member))
+                commands.append(("ZADD", INDEX, "XX", now + lifetime.idle_timeout_s, member))
             elif found is None or found.expired or _member(key, found) != member:
-                commands.append(command("ZREM", INDEX, member))
+                commands.append(("ZREM", INDEX, member))
             elif lifetime.is_live(found) or key in self.busy:
                 due = max(found.used_at + lifetime.idle_timeout_s, now + 0.001)
-                commands.append(command("ZADD", INDEX, "XX", due, member))
+                commands.append(("ZADD", INDEX, "XX", due, member))
             else:
                 expiring.append((member, self._bury(key, found, now)))
         swapped = await self._link.call([swap for _, swap in expiring]) if expiring else []
-        buried = [command("ZREM", INDEX, member) for (member, _), won in zip(expiring, swapped, strict=True) if won]
+        buried = [("ZREM", INDEX, member) for (member, _), won in zip(expiring, swapped, strict=True) if won]
         self.expired_total += len(buried)
         if commands or buried:
             await self._link.call(commands + buried, repeatable=True)
         return len(members)
 
-    def _bury(self, key: str, session: Session, now: float) -> bytes:
+    def _bury(self, key: str, session: Session, now: float) -> Command:
         tombstone = session.tombstone()
         tombstone.revision = os.urandom(REVISION_SIZE)
         left_s = session.used_at + self.lifetime.idle_timeout_s + self.lifetime.remember_expired_s - now
@@ -171,6 +166,5 @@ def _member(key: str, session: Session) -> bytes:
     return (session.birth.hex() + key).encode()
 
 
-def _swap(key: str, expected: bytes, value: bytes, keep_ms: bytes) -> bytes:
-    name = PREFIX + key.encode()
-    return _SWAP % (len(name), name, len(expected), expected, len(value), value, len(keep_ms), keep_ms)
+def _swap(key: str, expected: bytes, value: bytes, keep_ms: bytes) -> Command:
+    return b"EVALSHA", SWAP_DIGEST, b"1", PREFIX + key.encode(), expected, value, keep_ms

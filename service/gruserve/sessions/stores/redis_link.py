@@ -4,8 +4,9 @@ import asyncio
 import hashlib
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
+from hiredis import pack_command
 from redis.asyncio import ConnectionPool
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import NoScriptError, RedisError, ResponseError
@@ -16,12 +17,9 @@ TIMEOUT_S = 2.0
 MAX_CONNECTIONS = 16
 READ_SIZE = 2**18
 
+Command: TypeAlias = tuple[Any, ...]
+
 log = logging.getLogger("gruserve.sessions")
-
-
-def command(*words: bytes | str | float) -> bytes:
-    parts = [word if isinstance(word, bytes) else str(word).encode() for word in words]
-    return b"*%d\r\n" % len(parts) + b"".join(b"$%d\r\n%b\r\n" % (len(part), part) for part in parts)
 
 
 def script_digest(script: str) -> bytes:
@@ -35,12 +33,12 @@ class RedisLink:
             self._idle: list[AbstractConnection] = [self._pool.make_connection()]  # type: ignore[no-untyped-call]
         except (ValueError, TypeError, RedisError) as error:
             raise Refusal(f"--store is not a usable Redis address: {error}") from None
-        self._load_scripts = [command("SCRIPT", "LOAD", script) for script in scripts]
+        self._load_scripts: list[Command] = [("SCRIPT", "LOAD", script) for script in scripts]
         self._free = asyncio.Semaphore(MAX_CONNECTIONS)
         self._up = True
         self._count_error = count_error
 
-    async def call(self, commands: Sequence[bytes], *, repeatable: bool = False) -> list[Any]:
+    async def call(self, commands: Sequence[Command], *, repeatable: bool = False) -> list[Any]:
         """One round trip. Only commands that are `repeatable` get a second try when a connection turns out dead."""
         connection = None
         try:
@@ -70,8 +68,8 @@ class RedisLink:
         for connection in idle:
             await connection.disconnect(nowait=True)
 
-    async def _exchange(self, connection: AbstractConnection, commands: Sequence[bytes]) -> list[Any]:
-        await connection.send_packed_command([b"".join(commands)], check_health=False)
+    async def _exchange(self, connection: AbstractConnection, commands: Sequence[Command]) -> list[Any]:
+        await connection.send_packed_command([b"".join(map(pack_command, commands))], check_health=False)
         replies = []
         unknown = []
         for index in range(len(commands)):
