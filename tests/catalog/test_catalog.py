@@ -298,9 +298,10 @@ def test_nothing_is_written_beside_the_models_and_the_bundle_store_is_not_served
     before = sorted(folder.rglob("*"))
     start(folder)
     assert sorted(folder.rglob("*")) == before
-    catalog = start(folder, bundle_dir=folder / "kept")
-    settle(catalog)
-    assert names(catalog) == ["a"]
+    for inside in (folder / "kept", folder / "a" / "kept"):
+        catalog = start(folder, bundle_dir=inside)
+        settle(catalog)
+        assert (names(catalog), catalog.problems()) == (["a"], {})
 
 
 def test_replicas_may_fill_one_bundle_store_at_once(start, folder, tmp_path):

@@ -9,7 +9,7 @@ from gruserve.bundle import Signature, Tensor
 from gruserve.bundle.processing import Processing
 from gruserve.errors import Refusal
 from gruserve.processing.model_toml import Options, processing_files, read_model_toml
-from tests.processing.building import SENSORS, processing, signature
+from tests.processing.building import SENSORS, WORDS, processing, signature
 
 FULL = """window = 24
 [input]
@@ -35,7 +35,8 @@ def test_the_stored_form_stays_as_it_is_since_versions_depend_on_it(tmp_path):
     ("text", "message"),
     [
         ("windw = 3", "windw: unknown key; did you mean 'window'?"),
-        ("window = 0", "window: expected `int` >= 1"),
+        *((f"window = {value}", "window: expected a whole number") for value in ("true", "2.5", "-1", "inf", "nan")),
+        ("window = 1e9", "window: expected `int` <= 1000000"),
         ('window = "24"', "window: expected"),
         ("window = ", "not valid TOML: Invalid value (at"),
         ("format_version = 2", "format_version: invalid value 2"),
@@ -79,6 +80,23 @@ def test_a_model_of_two_inputs_needs_their_names(tmp_path):
     with pytest.raises(Refusal, match=r"input: the model has the inputs x, site; write \[inputs.NAME\]"):
         processing(tmp_path, FULL, model)
     assert processing(tmp_path, "[inputs.site]\nfeatures = ['height']", model).inputs[0].name == "site"
+
+
+@pytest.mark.parametrize(
+    ("written", "stored"), [("3", b'{"window":3}'), ("3.0", b'{"window":3}'), ("0", b"{}"), ("false", b"{}")]
+)
+def test_a_window_is_a_whole_number_or_none(tmp_path, written, stored):
+    assert msgspec.json.encode(processing(tmp_path, f"window = {written}")) == stored
+
+
+@pytest.mark.parametrize("left", [b"", b"\n", bytes(64)])
+@pytest.mark.parametrize(
+    ("line", "model"), [("scaler = 'side'", SENSORS), ("tokenizer = {file = 'side', length = 3}", WORDS)]
+)
+def test_a_named_file_that_a_failed_write_left_blank_is_refused(tmp_path, line, model, left):
+    (tmp_path / "side").write_bytes(left)
+    with pytest.raises(Refusal, match="'side'"):
+        processing(tmp_path, f"[input]\n{line}", model)
 
 
 def test_a_window_must_be_the_length_that_the_model_fixes(tmp_path):

@@ -2,20 +2,23 @@
 
 import asyncio
 import gc
+import logging
 import os
-import pickle
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from typing import IO, Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from gruserve.api.requests import parse_json
 from gruserve.errors import GruserveError, Overloaded
+from gruserve.process import ONE_THREAD, Child, ChildFailed
 
 T = TypeVar("T")
 NICENESS = 5
+
+log = logging.getLogger("gruserve.api")
+# In the parser process: the document, once it has been parsed.
+_held: list[Any] = []
 
 
 class ParserProcess:
@@ -24,77 +27,50 @@ class ParserProcess:
     def __init__(self) -> None:
         self.lock = asyncio.Lock()
         self._thread = ThreadPoolExecutor(1, "gruserve-parser")
-        self._process: subprocess.Popen[bytes] | None = None
+        self._child: Child | None = None
 
     async def load(self, chunks: Sequence[bytes]) -> None:
-        await self._call((None, sum(map(len, chunks))), chunks)
+        await self._in_thread(self._load, chunks)
 
     async def apply(self, function: Callable[..., T], *arguments: Any) -> T:
-        return cast(T, await self._call((function, arguments), ()))
+        assert self._child
+        return await self._in_thread(self._child.call, _apply, function, *arguments)
 
     async def stop(self) -> None:
-        if self._process is not None:
-            await asyncio.get_running_loop().run_in_executor(self._thread, self._stop)
+        if self._child:
+            await self._in_thread(self._child.close)
 
-    async def _call(self, order: Any, chunks: Sequence[bytes]) -> Any:
-        answer = await asyncio.get_running_loop().run_in_executor(self._thread, self._exchange, order, chunks)
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
-
-    def _exchange(self, order: Any, chunks: Sequence[bytes]) -> Any:
+    async def _in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         try:
-            if order[0] is None and (self._process is None or self._process.poll() is not None):
-                self._stop()
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", __name__],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)},
-                    start_new_session=True,
-                )
-            if self._process is None or self._process.stdin is None or self._process.stdout is None:
-                raise EOFError
-            pickle.dump(order, self._process.stdin, pickle.HIGHEST_PROTOCOL)
-            self._process.stdin.writelines(chunks)
-            self._process.stdin.flush()
-            return pickle.load(self._process.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError):
-            self._stop()
-            return Overloaded("the server ran out of room to parse so large a body; try again, or send it in parts")
+            return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+        except (ChildFailed, OSError) as failure:
+            if isinstance(failure, ChildFailed) and failure.kind:
+                raise GruserveError(f"reading a large body raised {failure.kind}") from None
+            log.warning("the process that parses large bodies is lost: %s", failure)
+            raise Overloaded(
+                "the server ran out of room to parse so large a body; try again, or send it in parts"
+            ) from None
 
-    def _stop(self) -> None:
-        if self._process is not None:
-            with suppress(OSError), self._process:
-                self._process.kill()
-            self._process = None
+    def _load(self, chunks: Sequence[bytes]) -> None:
+        if self._child is None or not self._child.is_running:
+            self._child = Child(ONE_THREAD)
+            self._child.call(_prepare)
+        self._child.call(_parse, payload=chunks)
 
 
-def serve(orders: IO[bytes], answers: IO[bytes]) -> None:
-    document = None
-    while True:
-        function, arguments = pickle.load(orders)
-        answer: Any = None
-        try:
-            if function is None:
-                document = None
-                gc.collect()
-                document = parse_json(orders.read(arguments))
-            else:
-                answer = function(document, *arguments)
-        except GruserveError as error:
-            answer = error
-        except Exception as error:
-            answer = GruserveError(f"reading a large body raised {type(error).__name__}")
-        pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
-        answers.flush()
-
-
-if __name__ == "__main__":
+def _prepare() -> None:
     # The collector would walk a growing document again and again.
     gc.freeze()
     gc.disable()
     if sys.platform != "win32":
         os.nice(NICENESS)
-    with suppress(EOFError, BrokenPipeError):
-        serve(sys.stdin.buffer, sys.stdout.buffer)
+
+
+def _parse(body: bytes) -> None:
+    _held.clear()
+    gc.collect()
+    _held.append(parse_json(body))
+
+
+def _apply(function: Callable[..., T], *arguments: Any) -> T:
+    return function(_held[0], *arguments)

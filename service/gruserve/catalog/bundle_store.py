@@ -15,9 +15,8 @@ import re
 import shutil
 import tempfile
 import time
-import uuid
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -25,6 +24,7 @@ import filelock
 import msgspec
 import platformdirs
 
+from gruserve.checkpoints.discovery import BUNDLE_DIR_MARK, digest_of, files_under
 from gruserve.errors import Refusal
 
 STAGING = ".staging"
@@ -34,9 +34,10 @@ LOCK_PATIENCE_S = 120
 log = logging.getLogger("gruserve.engine")
 
 
-class Pointer(msgspec.Struct):
+class Pointer(msgspec.Struct, omit_defaults=True):
     format_version: Literal[1]
     bundle: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]+(-[0-9a-f]+)?\Z")]
+    has_model_toml: bool = False
 
 
 class BundleStore:
@@ -88,15 +89,17 @@ class BundleStore:
         return self._follow(self.root / ".sources" / source_digest)
 
     def record_served(self, name: str, version: str, kept: Path) -> None:
-        if self.served_as(name, version) != kept:
-            self._point(self._served_file(name, version), kept)
+        self._point(self._served_file(name, version), kept)
 
     def served_as(self, name: str, version: str) -> Path | None:
         return self._follow(self._served_file(name, version)) if re.fullmatch("[0-9a-f]{16,64}", version) else None
 
-    def record_latest(self, place: str, kept: Path) -> None:
-        if self.latest(place) != kept:
-            self._point(self._latest_file(place), kept)
+    def record_latest(self, place: str, kept: Path, has_model_toml: bool) -> None:
+        self._point(self._latest_file(place), kept, has_model_toml)
+
+    def latest_had_model_toml(self, place: str) -> bool:
+        pointer = _read_pointer(self._latest_file(place))
+        return pointer is not None and pointer.has_model_toml
 
     def latest(self, place: str) -> Path | None:
         return self._follow(self._latest_file(place))
@@ -105,44 +108,35 @@ class BundleStore:
         return self.root / ".latest" / hashlib.sha256(_bytes(place)).hexdigest()
 
     def _served_file(self, name: str, version: str) -> Path:
-        return self.root / ".served" / f"{hashlib.sha256(_bytes(name)).hexdigest()[:32]}-{version}"
+        return self.root / BUNDLE_DIR_MARK / f"{hashlib.sha256(_bytes(name)).hexdigest()[:32]}-{version}"
 
-    def _point(self, file: Path, kept: Path) -> None:
-        file.parent.mkdir(exist_ok=True)
-        draft = self.root / STAGING / uuid.uuid4().hex
-        draft.parent.mkdir(exist_ok=True)
-        draft.write_bytes(msgspec.json.encode(Pointer(1, kept.name)))
-        draft.replace(file)
+    def _point(self, file: Path, kept: Path, has_model_toml: bool = False) -> None:
+        pointer = Pointer(1, kept.name, has_model_toml)
+        if _read_pointer(file) != pointer:
+            file.parent.mkdir(exist_ok=True)
+            with self.staging() as draft:
+                draft.write_bytes(msgspec.json.encode(pointer))
+                draft.replace(file)
 
     def _follow(self, file: Path) -> Path | None:
-        try:
-            folder = self.root / msgspec.json.decode(file.read_bytes(), type=Pointer).bundle
-        except (OSError, ValueError, msgspec.DecodeError):
-            return None
-        return folder if folder.is_dir() else None
+        pointer = _read_pointer(file)
+        return self.root / pointer.bundle if pointer and (self.root / pointer.bundle).is_dir() else None
 
     def _tidy(self) -> None:
         """Proves that the bundle store can be written, and clears what killed servers left."""
         with self.staging():
+            (self.root / BUNDLE_DIR_MARK).mkdir(exist_ok=True)
             for left in (self.root / STAGING).iterdir():
                 with contextlib.suppress(OSError):
                     if time.time() - left.stat().st_mtime > ABANDONED_AFTER_S:
                         shutil.rmtree(left) if left.is_dir() else left.unlink()
 
 
-def files_under(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*") if path.is_file())
-
-
-def digest_of(files: Iterable[Path], base: Path, salt: str = "") -> str:
-    """Of the files' content and their names below `base`, so that it is the same wherever they are mounted."""
-    digest = hashlib.sha256(salt.encode())
-    for file in files:
-        digest.update(_bytes(file.relative_to(base).as_posix() if file.is_relative_to(base) else file.name) + b"\0")
-        if file.is_file():
-            with file.open("rb") as content:
-                digest.update(hashlib.file_digest(content, "sha256").digest())
-    return digest.hexdigest()
+def _read_pointer(file: Path) -> Pointer | None:
+    try:
+        return msgspec.json.decode(file.read_bytes(), type=Pointer)
+    except (OSError, ValueError, msgspec.DecodeError):
+        return None
 
 
 def _digest_of_folder(folder: Path) -> str:

@@ -64,9 +64,8 @@ class Catalog:
         self._paths = [path.absolute() for path in paths]
         self._clock = clock
         self._cpus = max(1, allowed_cpus() // workers)
-        self._bundles = BundleStore(bundle_dir)
         self._converter = Converter(allow_code)
-        self._loader = Loader(self._bundles, self._converter, device, self._cpus)
+        self._loader = Loader(BundleStore(bundle_dir), self._converter, device, self._cpus)
         self._current: dict[str, Model] = {}
         self._old: dict[tuple[str, str], OldVersion] = {}
         self._attempts: dict[str, Attempt] = {}
@@ -185,7 +184,7 @@ class Catalog:
 
     def _scan(self) -> Scan:
         serving = {name: self._attempts[name].source for name in self._current}
-        return scan(self._paths, serving, self._bundles.root)
+        return scan(self._paths, serving)
 
     def _take(self, sources: list[Source]) -> None:
         if sources:

@@ -1,17 +1,13 @@
-"""Runs `gruserve convert` in a process of its own, so that serving imports none of it and survives its crashes."""
+"""Converts in a child process, so that serving imports nothing of conversion and survives its crashes."""
 
-import contextlib
-import os
+import pkgutil
 import re
-import signal
-import subprocess
-import sys
-import threading
 from functools import cache
 from pathlib import Path
 
-from gruserve.catalog.bundle_store import digest_of
-from gruserve.errors import REFUSED, Refusal
+from gruserve.checkpoints.discovery import digest_of
+from gruserve.errors import GruserveError, Refusal
+from gruserve.process import Child, ChildFailed, OutOfTime
 
 TIME_LIMIT_S = 1800
 MAX_MESSAGE_CHARACTERS = 8000
@@ -20,69 +16,44 @@ READING_OPTION = re.compile(r"--(architecture|custom-objects|inputs|outputs|stat
 
 class Converter:
     def __init__(self, allow_code: bool) -> None:
-        self.flags = ["--allow-code"] if allow_code else []
-        self._running: set[subprocess.Popen[str]] = set()
-        self._lock = threading.Lock()
+        self.allow_code = allow_code
+        self._running: set[Child] = set()
         self._closed = False
 
     @property
     def identity(self) -> str:
         """A bundle made by other code, or with other permissions, may not be the one that we would make."""
-        return " ".join([_own_code_digest(), *self.flags])
+        return f"{_own_code_digest()} {self.allow_code}"
 
     def convert(self, checkpoint: Path, output: Path) -> None:
-        # -P keeps the working directory, which may be a folder of models, off the import path.
-        command = [sys.executable, "-P", "-m", "gruserve", "convert", str(checkpoint), "--output", str(output)]
-        process = self._start(command + self.flags)
-        try:
-            with process:
-                try:
-                    _, printed = process.communicate(timeout=TIME_LIMIT_S)
-                except subprocess.TimeoutExpired:
-                    _kill(process)
-                    raise Refusal(
-                        f"converting {checkpoint} took over {TIME_LIMIT_S} s; "
-                        "run gruserve convert on it, and serve the bundle"
-                    ) from None
-        finally:
-            with self._lock:
-                self._running.discard(process)
-        if process.returncode:
-            raise Refusal(_explain(checkpoint, process.returncode, printed))
+        with Child() as child:
+            self._running.add(child)
+            try:
+                if self._closed:
+                    raise Refusal("the server is stopping")
+                child.call(_convert, checkpoint, output, self.allow_code, timeout_s=TIME_LIMIT_S)
+            except OutOfTime:
+                raise Refusal(
+                    f"converting {checkpoint} took over {TIME_LIMIT_S} s; "
+                    "run gruserve convert on it, and serve the bundle"
+                ) from None
+            except ChildFailed as failure:
+                raise Refusal(f"converting {checkpoint} {failure}; run gruserve convert on it to see more") from None
+            finally:
+                self._running.discard(child)
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            for process in self._running:
-                _kill(process)
-
-    def _start(self, command: list[str]) -> subprocess.Popen[str]:
-        # The server's settings hold its keys and the store's password.
-        environment = {key: value for key, value in os.environ.items() if not key.upper().startswith("GRUSERVE_")}
-        with self._lock:
-            if self._closed:
-                raise Refusal("the server is stopping")
-            process = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                env=environment | {"PYTHONIOENCODING": "utf-8"},
-                encoding="utf-8",
-                errors="replace",
-                start_new_session=True,
-            )
-            self._running.add(process)
-        return process
+        self._closed = True
+        for child in self._running.copy():
+            child.kill()
 
 
-def _explain(checkpoint: Path, status: int, printed: str) -> str:
-    _, found, refusal = f"\n{printed}".partition("\ngruserve: ")
-    if status == REFUSED and found:
-        return refusal.strip()[:MAX_MESSAGE_CHARACTERS] + _where_options_go(refusal)
-    last_line = printed.strip().rpartition("\n")[2][:MAX_MESSAGE_CHARACTERS]
-    ending = f"was killed by signal {-status}" if status < 0 else f"failed ({last_line})"
-    return f"converting {checkpoint} {ending}; run gruserve convert on it to see more"
+def _convert(checkpoint: Path, output: Path, allow_code: bool) -> None:
+    """Runs in the child. Nothing of conversion may come back, not even the class of an error."""
+    try:
+        pkgutil.resolve_name("gruserve:convert_checkpoint")(checkpoint, output, allow_code=allow_code)
+    except GruserveError as error:
+        raise Refusal(str(error)[:MAX_MESSAGE_CHARACTERS] + _where_options_go(str(error))) from None
 
 
 def _where_options_go(refusal: str) -> str:
@@ -93,15 +64,6 @@ def _where_options_go(refusal: str) -> str:
         f"\nTo serve or load the checkpoint as it is, set {' or '.join(keys)} under [convert] in a model.toml "
         "beside it. Or run gruserve convert with that option, and use the bundle."
     )
-
-
-def _kill(process: subprocess.Popen[str]) -> None:
-    """With its group, since it may have started a worker for a framework."""
-    with contextlib.suppress(ProcessLookupError):
-        if sys.platform == "win32":
-            process.kill()
-        else:
-            os.killpg(process.pid, signal.SIGKILL)
 
 
 @cache

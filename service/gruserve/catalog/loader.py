@@ -4,12 +4,14 @@ import logging
 import shutil
 from pathlib import Path
 
-from gruserve.catalog.bundle_store import BundleStore, digest_of
+from gruserve.catalog.bundle_store import BundleStore
 from gruserve.catalog.converter import Converter
 from gruserve.catalog.sources import Source
+from gruserve.checkpoints.discovery import digest_of
 from gruserve.engine.device import Device
 from gruserve.engine.model import Model, load_model
 from gruserve.errors import Refusal, VersionMismatch
+from gruserve.processing.model_toml import ModelToml, read_model_toml
 
 log = logging.getLogger("gruserve.engine")
 
@@ -20,6 +22,7 @@ class Loader:
         self._converter = converter
         self._device = device
         self._cpus = cpus
+        self._had_model_toml: dict[str, bool] = {}
 
     def load(self, source: Source, serving: Model | None) -> Model:
         """Gives back `serving` itself if the files' content is still what that was made from."""
@@ -61,9 +64,10 @@ class Loader:
 
     def _place(self, source: Source) -> str:
         """What only --allow-code could convert is not served without it."""
-        return "\0".join([source.name, str(source.root), *self._converter.flags])
+        return "\0".join([source.name, str(source.root), *["--allow-code"] * self._converter.allow_code])
 
     def _load_through_store(self, source: Source, serving: Model | None) -> Model:
+        has_model_toml = not source.is_bundle and self._check_model_toml(source)
         if source.is_bundle:
             digest = digest_of(source.files, source.path)
             model = self._stored(source, digest, serving) or self._make(source, digest)
@@ -77,13 +81,26 @@ class Loader:
                 "which its sessions could not follow; serve it under another name, or restart"
             )
         self._bundles.record_served(source.name, model.version, model.folder)
-        self._bundles.record_latest(self._place(source), model.folder)
+        self._bundles.record_latest(self._place(source), model.folder, has_model_toml)
+        self._had_model_toml[self._place(source)] = has_model_toml
         return model
+
+    def _check_model_toml(self, source: Source) -> bool:
+        """Whether the checkpoint has one with settings. A failed write leaves a blank one, which is valid TOML."""
+        toml = read_model_toml(source.path, allow_code=self._converter.allow_code)
+        place = self._place(source)
+        if toml.is_blank and (self._had_model_toml.get(place) or self._bundles.latest_had_model_toml(place)):
+            raise Refusal(
+                f"{toml.path} has lost all its settings, as after a failed write; write it again. "
+                "To do without any, delete it, or leave only format_version = 1 in it"
+            )
+        return not toml.is_blank and toml != ModelToml()
 
     def _stored(self, source: Source, digest: str, serving: Model | None) -> Model | None:
         folder = self._bundles.made_from(digest)
         if folder is None:
             return None
+        source.check_unchanged()
         if serving and serving.folder == folder:
             return serving
         try:
@@ -103,8 +120,7 @@ class Loader:
             else:
                 log.info("converting %s", source.path, extra={"model": source.name})
                 self._converter.convert(source.path, staged)
-            if source.has_changed():
-                raise Refusal(f"{source.path} changed while it was being read; let the copy finish")
+            source.check_unchanged()
             try:
                 model = self._open(source.name, staged)
             except Refusal as error:

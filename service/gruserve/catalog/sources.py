@@ -26,8 +26,9 @@ class Source:
     files: tuple[Path, ...]
     stamps: tuple[Stamp, ...]
 
-    def has_changed(self) -> bool:
-        return _look_at(self.name, self.root, self.path, self.is_bundle) != self
+    def check_unchanged(self) -> None:
+        if _look_at(self.name, self.root, self.path, self.is_bundle) != self:
+            raise Refusal(f"{self.path} changed while it was being read; let the copy finish")
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,14 @@ class Scan:
         return self.sources.keys() | self.problems.keys()
 
 
-def scan(roots: Sequence[Path], serving: Mapping[str, Source], bundle_dir: Path) -> Scan:
+def scan(roots: Sequence[Path], serving: Mapping[str, Source]) -> Scan:
     """`serving` has the last source of each name that is being served. Only deleting its files takes one away."""
     found: defaultdict[str, dict[Path, Source]] = defaultdict(dict)
     problems: dict[str, str] = {}
     bundles = {source.path for source in serving.values() if source.is_bundle}
     for root in roots:
         try:
-            for source in _sources_under(root, bundles, bundle_dir):
+            for source in _sources_under(root, bundles):
                 found[source.name].setdefault(Path(os.path.realpath(source.path)), source)
         except (Refusal, OSError) as error:
             # A volume that is away for a moment must not take its models down.
@@ -81,7 +82,7 @@ def check_paths(roots: Sequence[Path], first: Scan) -> set[str]:
     return {name for name, source in first.sources.items() if source.path in roots}
 
 
-def _sources_under(root: Path, known_bundles: set[Path], bundle_dir: Path) -> Iterator[Source]:
+def _sources_under(root: Path, known_bundles: set[Path]) -> Iterator[Source]:
     # A copy that was cut short leaves a bundle's model.onnx, which must not pass for a checkpoint of its own.
     def in_bundle(folder: Path) -> bool:
         return folder.is_relative_to(root) and _has_bundle_parts(folder, folder in known_bundles)
@@ -90,8 +91,6 @@ def _sources_under(root: Path, known_bundles: set[Path], bundle_dir: Path) -> It
         yield _look_at(name_of(root), root, root, True)
         return
     for name, path in _find(root).items():
-        if path.is_relative_to(bundle_dir) and not root.is_relative_to(bundle_dir):
-            continue
         if in_bundle(path):
             yield _look_at(name, root, path, True)
         elif in_bundle(path.parent):

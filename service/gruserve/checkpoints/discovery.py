@@ -1,7 +1,10 @@
 """Finds the models under a path, and the files that make up each. Light enough for the server to import."""
 
+import hashlib
+import os
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 from gruserve.bundle import is_bundle
@@ -9,6 +12,9 @@ from gruserve.checkpoints.content import CHECKPOINTS, SAVED_MODEL_FILES, Kind, i
 from gruserve.errors import Refusal
 
 MAX_DEPTH = 3
+# What servers write is never a model, wherever it lies. Every bundle directory holds this folder.
+BUNDLE_DIR_MARK = ".served"
+STATE_FILE_PREFIX = "sessions.sqlite"
 # A damaged file's content says nothing, so only its name can show that it was meant as a model.
 MODEL_SUFFIXES = frozenset(
     {".h5", ".hdf5", ".hdf", ".keras", ".onnx", ".pb", ".pt", ".pth", ".safetensors", ".tflite", ".index", ".ckpt"}
@@ -54,7 +60,7 @@ def checkpoints_in(folder: Path) -> list[Path]:
 def files_of(checkpoint: Path) -> list[Path]:
     """Every file whose change could change the model."""
     if checkpoint.is_dir():
-        return _files_under(checkpoint, depth=8)
+        return _model_files_under(checkpoint, depth=8)
     kind = _kind(checkpoint)
     if kind is Kind.TF_CHECKPOINT or checkpoint.suffix == ".index":
         prefix = tf_prefix(checkpoint).name
@@ -67,6 +73,22 @@ def files_of(checkpoint: Path) -> list[Path]:
         return [checkpoint]
     companions = [entry for entry in _entries(checkpoint.parent) if re.fullmatch(pattern, entry.name)]
     return sorted({*companions, *([checkpoint] if checkpoint.exists() else [])})
+
+
+def files_under(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def digest_of(files: Iterable[Path], base: Path, salt: str = "") -> str:
+    """Of the files' content and their names below `base`, so that it is the same wherever they are mounted."""
+    digest = hashlib.sha256(salt.encode())
+    for file in files:
+        name = file.relative_to(base).as_posix() if file.is_relative_to(base) else file.name
+        digest.update(name.encode(errors="surrogatepass") + b"\0")
+        if file.is_file():
+            with file.open("rb") as content:
+                digest.update(hashlib.file_digest(content, "sha256").digest())
+    return digest.hexdigest()
 
 
 def tf_prefix(checkpoint: Path) -> Path:
@@ -128,21 +150,28 @@ def _long_name(checkpoint: Path, root: Path) -> str:
     return "-".join(checkpoint.relative_to(root).parts)
 
 
-def _files_under(folder: Path, depth: int) -> list[Path]:
+def _model_files_under(folder: Path, depth: int) -> list[Path]:
     files = []
     for entry in _entries(folder):
         if entry.is_file():
             files.append(entry)
         elif depth:
-            files.extend(_files_under(entry, depth - 1))
+            files.extend(_model_files_under(entry, depth - 1))
     return files
 
 
 def _entries(folder: Path) -> list[Path]:
     try:
-        return sorted(entry for entry in folder.iterdir() if not _TEMPORARY.search(entry.name))
+        return sorted(entry for entry in folder.iterdir() if not _is_passed_over(entry))
     except OSError:
         return []
+
+
+def _is_passed_over(entry: Path) -> bool:
+    name = entry.name
+    return (
+        bool(_TEMPORARY.search(name)) or name.startswith(STATE_FILE_PREFIX) or os.path.lexists(entry / BUNDLE_DIR_MARK)
+    )
 
 
 def _kind(path: Path) -> Kind:

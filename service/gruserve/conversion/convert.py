@@ -2,10 +2,7 @@
 
 import hashlib
 import os
-import shutil
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -27,18 +24,18 @@ from gruserve.bundle import (
 from gruserve.bundle.processing import Processing
 from gruserve.conversion.exporters.keras import open_keras, write_keras
 from gruserve.conversion.exporters.onnx import to_program
-from gruserve.conversion.frameworks import Framework, require, require_installed
+from gruserve.conversion.frameworks import Framework, require, require_installed, run_with_frameworks
 from gruserve.conversion.graph.canonical import CanonicalModel
 from gruserve.conversion.graph.program import Program
 from gruserve.conversion.importers.detect import import_checkpoint
 from gruserve.conversion.importers.keras.build import build_model
 from gruserve.conversion.importers.request import Request
 from gruserve.conversion.importers.tensorflow.fallback import saved_model_fallback, trace
+from gruserve.conversion.output_folder import staged
 from gruserve.conversion.verify.checks import Check, Verification
-from gruserve.conversion.worker import run_with_frameworks
 from gruserve.errors import NotOnnx, Refusal
 from gruserve.processing.build import build_processing
-from gruserve.processing.model_toml import ModelToml, read_model_toml
+from gruserve.processing.model_toml import ModelToml, processing_files, read_model_toml
 
 FORMATS = ("onnx", "savedmodel", "keras")
 VERSION_LENGTH = 16
@@ -91,9 +88,10 @@ def convert_checkpoint(
         tuple(outputs or toml.options.outputs),
         tuple(state_pairs or toml.options.state_pairs),
     )
-    with _staged(output) as folder:
+    named = [*filter(None, [file, request.custom_objects]), *processing_files(source)]
+    with staged(output, source, named) as (folder, notes):
         manifest, checks = run_with_frameworks(partial(_write_bundle, request, toml, tuple(formats), folder))
-    return Report(output, manifest.version, tuple(checks), manifest.warnings)
+    return Report(output, manifest.version, tuple(checks), (*manifest.warnings, *notes))
 
 
 def _split_architecture(given: StrPath | None) -> tuple[Path | None, str | None]:
@@ -105,34 +103,6 @@ def _split_architecture(given: StrPath | None) -> tuple[Path | None, str | None]
     if os.fspath(given).endswith(".py"):
         raise Refusal(f"name the function that makes the model, as in --architecture {given}:build")
     return Path(given), None
-
-
-@contextmanager
-def _staged(output: Path) -> Iterator[Path]:
-    """A folder that takes the place of `output` only if all goes well."""
-    try:
-        output = output.resolve()
-        if output.exists() and not is_bundle(output) and (not output.is_dir() or any(output.iterdir())):
-            raise Refusal(f"{output} exists and is not a bundle, so it is left alone; choose a new or empty folder")
-        nearest = next(parent for parent in output.parents if parent.exists())
-        with tempfile.TemporaryDirectory(prefix=".converting-", dir=nearest) as staging:
-            new, old = Path(staging, "new"), Path(staging, "old")
-            new.mkdir()
-            yield new
-            output.parent.mkdir(parents=True, exist_ok=True)
-            if output.exists():
-                _keep_other_files(output, new)
-                output.rename(old)
-            new.rename(output)
-    except OSError as error:
-        raise Refusal(f"{output} can't be written ({error.strerror or error}); choose another --output") from error
-
-
-def _keep_other_files(old: Path, new: Path) -> None:
-    ours = {ONNX_GRAPH, CUDA_GRAPH, SAVED_MODEL, KERAS_MODEL} | {entry.name for entry in new.iterdir()}
-    for entry in old.iterdir():
-        if entry.name not in ours:
-            (shutil.copytree if entry.is_dir() else shutil.copy2)(entry, new / entry.name)
 
 
 def _write_bundle(
@@ -171,6 +141,7 @@ def _write_bundle(
     for i, (tensor, y) in enumerate(zip(program.signature.outputs, verified.expected, strict=True)):
         probes[f"out{i}"] = y.astype(tensor.dtype)
     np.savez(folder / PROBES, allow_pickle=False, **probes)
+    blank = (f"{toml.path.name} sets nothing, so values are not scaled; is it complete?",) if toml.is_blank else ()
     manifest = Manifest(
         format_version=FORMAT_VERSION,
         version=_version(program, processing),
@@ -183,7 +154,7 @@ def _write_bundle(
         runtime=program.runtime,
         cuda_graph=(folder / CUDA_GRAPH).exists(),
         processing=processing,
-        warnings=tuple(dict.fromkeys(imported.warnings + (model.warnings if model else ()))),
+        warnings=tuple(dict.fromkeys(imported.warnings + (model.warnings if model else ()) + blank)),
     )
     write_manifest(folder, manifest)
     return manifest, verified.checks

@@ -5,11 +5,15 @@ Code that needs one calls `require` before importing it. Outside a worker for th
 """
 
 import os
+from collections.abc import Callable
 from enum import Enum
 from importlib.util import find_spec
+from typing import TypeVar
 
 from gruserve.errors import Refusal
+from gruserve.process import Child, ChildFailed
 
+T = TypeVar("T")
 WORKER_VARIABLE = "_GRUSERVE_FRAMEWORK"
 
 
@@ -64,3 +68,27 @@ def require(framework: Framework, purpose: str) -> None:
     current = os.environ.get(WORKER_VARIABLE)
     if current != framework.value and not (framework is Framework.TENSORFLOW and current):
         raise NeedsFramework(framework)
+
+
+def run_with_frameworks(task: Callable[[], T]) -> T:
+    """Runs a picklable task here, or again in a worker if it turns out to need a framework."""
+    tried: list[Framework] = []
+    outcome = _attempt(task)
+    while isinstance(outcome, Framework):
+        framework = outcome
+        if framework in tried:
+            raise Refusal("this model needs Keras 2 and Keras 3 at once; save it again with one of them")
+        tried.append(framework)
+        try:
+            with Child(framework.environment) as worker:
+                outcome = worker.call(_attempt, task)
+        except ChildFailed as failure:
+            raise Refusal(f"the {framework.extra} process {failure}") from None
+    return outcome
+
+
+def _attempt(task: Callable[[], T]) -> T | Framework:
+    try:
+        return task()
+    except NeedsFramework as need:
+        return need.framework

@@ -72,7 +72,7 @@ class _ConvertTable(_Table, frozen=True):
 class _Document(_Table, frozen=True):
     format_version: Literal[1] = 1
     checkpoint: str = "*"
-    window: Length | None = None
+    window: Any = None
     convert: _ConvertTable = msgspec.field(default_factory=_ConvertTable)
     input: InputTable | None = None
     output: OutputTable | None = None
@@ -103,13 +103,17 @@ class Options:
 
 @dataclass(frozen=True)
 class ModelToml:
-    """`inputs` and `outputs` are by tensor name; None stands for `[input]` or `[output]`, the only one."""
+    """`inputs` and `outputs` are by tensor name; None stands for `[input]` or `[output]`, the only one.
+
+    is_blank: the file is there, but sets nothing.
+    """
 
     path: Path = Path(FILE_NAME)
     options: Options = Options()
     window: int | None = None
     inputs: dict[str | None, InputTable] = field(default_factory=dict)
     outputs: dict[str | None, OutputTable] = field(default_factory=dict)
+    is_blank: bool = False
 
     def mistake(self, key: str, problem: str) -> Refusal:
         return Refusal(f"{self.path}: {key}: {problem}")
@@ -134,12 +138,13 @@ class ModelToml:
 def read_model_toml(checkpoint: Path, *, allow_code: bool = False) -> ModelToml:
     """Gives an empty one for a checkpoint that has none."""
     for path in _candidates(checkpoint):
-        toml = ModelToml(path)
-        document = _table(toml, "", _parse(path), _Document)
+        toml, parsed = ModelToml(path), _parse(path)
+        document = _table(toml, "", parsed, _Document)
         if _is_for(checkpoint, path, document.checkpoint):
             inputs = _by_tensor(toml, "input", document.input, document.inputs, InputTable)
             outputs = _by_tensor(toml, "output", document.output, document.outputs, OutputTable)
-            return ModelToml(path, _options(toml, document.convert, allow_code), document.window, inputs, outputs)
+            options, is_blank = _options(toml, document.convert, allow_code), not _sets_anything(parsed)
+            return ModelToml(path, options, _window(toml, document.window), inputs, outputs, is_blank)
         if not any(_is_for(other, path, document.checkpoint) for other in _neighbours(path)):
             raise toml.mistake("checkpoint", f"{document.checkpoint!r} matches nothing in this folder")
     return ModelToml()
@@ -178,7 +183,8 @@ def _candidates(checkpoint: Path) -> list[Path]:
     # A folder that only holds a checkpoint is a model of its own: its parent's file is about other models.
     if not checkpoint.is_dir() or any((checkpoint / part).exists() for part in _OWN_PARTS):
         paths.append(checkpoint.parent / FILE_NAME)
-    return [path for path in dict.fromkeys(paths) if path.is_file()]
+    # A link whose file is gone must not pass for the absence of one.
+    return [path for path in dict.fromkeys(paths) if path.is_file() or (path.is_symlink() and not path.exists())]
 
 
 def _is_for(checkpoint: Path, path: Path, pattern: str) -> bool:
@@ -208,8 +214,25 @@ def _parse(path: Path) -> dict[str, Any]:
         return tomllib.loads(re.sub(r"\r\n?", "\n", decode_text(_read_bytes(path))))
     except UnicodeError as error:
         raise Refusal(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from error
-    except (OSError, ValueError, RecursionError) as error:
+    except OSError as error:
+        raise Refusal(f"{path} can't be read ({error.strerror or error})") from error
+    except (ValueError, RecursionError) as error:
         raise Refusal(f"{path} is not valid TOML: {error}") from error
+
+
+def _sets_anything(table: dict[str, Any]) -> bool:
+    return any(
+        _sets_anything(value) if isinstance(value, dict) else key != "checkpoint" for key, value in table.items()
+    )
+
+
+def _window(toml: ModelToml, value: Any) -> int | None:
+    if value is None or value == 0:
+        return None
+    if value is True or not isinstance(value, int | float) or value % 1 != 0 or value < 0:
+        raise toml.mistake("window", "expected a whole number of frames, or 0 or false for none")
+    length: int = _table(toml, "window", int(value), Length)
+    return length
 
 
 def _file_names(table: dict[str, Any]) -> list[str]:
@@ -227,7 +250,7 @@ def _split_function(architecture: str) -> tuple[str, str | None]:
     return (match[1], match[2]) if match else (architecture, None)
 
 
-def _table(toml: ModelToml, prefix: str, value: Any, kind: type[Any]) -> Any:
+def _table(toml: ModelToml, prefix: str, value: Any, kind: Any) -> Any:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:

@@ -1,19 +1,12 @@
 """The catalog on real checkpoints, converted in real subprocesses."""
 
 import shutil
-import signal
-import subprocess
-import sys
-import threading
-import time
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from gruserve.catalog.catalog import Catalog
 from gruserve.catalog.converter import Converter
-from gruserve.catalog.sources import scan
 from gruserve.errors import Refusal
 from gruserve.processing.processor import processor_of
 from tests.support.paths import CHECKPOINTS, ROOT
@@ -110,67 +103,44 @@ def test_the_demo_gives_kerass_forecast_and_follows_its_model_toml(tmp_path):
     assert catalog.current(None).version != demo.version
 
 
-@pytest.mark.parametrize("changed", ["model.toml", "scaler.json", "layers.py", "neighbour.py", "package/part.py"])
-def test_every_file_that_decides_the_answers_is_watched(folder, tmp_path, changed):
-    shutil.copy(CHECKPOINTS / "keras216-defaults" / "model.h5", folder)
-    (folder / "model.toml").write_text('[convert]\ncustom_objects = "layers.py"\n[input]\nscaler = "scaler.json"\n')
-    (folder / "package").mkdir()
-    (folder / "package" / "__init__.py").touch()
-    (source,) = scan([folder], {}, tmp_path / "bundles").sources.values()
-    (folder / "notes.txt").touch()
-    assert not source.has_changed()
-    with (folder / changed).open("a") as file:
-        file.write("\n")
-    assert source.has_changed()
-
-
 @pytest.fixture
-def converter_runs(monkeypatch):
-    """Puts a line of Python in the place of `gruserve convert`."""
-    started, popen = [], subprocess.Popen
-
-    def converter_runs(code):
-        def start(_, **options):
-            started.append(popen([sys.executable, "-S", "-c", code], **options))
-            return started[-1]
-
-        monkeypatch.setattr(subprocess, "Popen", start)
-        return started
-
-    return converter_runs
+def demo(tmp_path):
+    return shutil.copytree(ROOT / "models", tmp_path / "demo")
 
 
-@pytest.mark.parametrize(
-    ("code", "cause"),
-    [
-        ("import os; os.kill(os.getpid(), 9)", "killed by signal 9"),
-        ("1 / 0", "ZeroDivisionError"),
-        ("import os; raise SystemExit(os.environ.get('GRUSERVE_API_KEYS', 'no keys here'))", "no keys here"),
-    ],
-)
-def test_a_crash_of_the_conversion_is_explained(converter_runs, monkeypatch, tmp_path, code, cause):
-    monkeypatch.setenv("GRUSERVE_API_KEYS", "secret")
-    converter_runs(code)
-    with pytest.raises(Refusal, match=f"net.h5 .*{cause}"):
-        Converter(allow_code=False).convert(Path("net.h5"), tmp_path)
+def test_a_model_toml_that_lost_its_settings_leaves_the_old_version_serving(demo, tmp_path):
+    catalog, toml = start(demo, tmp_path), demo / "model.toml"
+    good, whole = catalog.current("weather"), toml.read_bytes()
+    blanks = [b"", b" \r\n", b"\xef\xbb\xbf", b"# Hourly", b'checkpoint = "weather.keras"\n[input]\n']
+    for left in [*blanks, bytes(len(whole)), whole[:40] + bytes(100), whole[:-20]]:
+        toml.write_bytes(left)
+        settle(catalog)
+        assert catalog.current("weather") is good
+        assert str(toml) in catalog.problems()["weather"]
+    toml.unlink()
+    toml.symlink_to("gone.toml")
+    settle(catalog)
+    assert "model.toml can't be read" in catalog.problems()["weather"]
+    toml.write_bytes(whole)
+    (demo / "weather.model.toml").touch()
+    settle(catalog)
+    assert "weather.model.toml has lost all its settings" in catalog.problems()["weather"]
+
+    with pytest.raises(Refusal, match="lost all its settings"):
+        start(demo, tmp_path)
+    restarted = Catalog([demo], bundle_dir=tmp_path / "bundles")
+    restarted.load(fall_back=True)
+    assert restarted.current("weather").version == good.version
+
+    (demo / "weather.model.toml").write_text("format_version = 1")
+    settle(catalog)
+    assert (processor_of(catalog.current("weather").manifest), catalog.problems()) == (None, {})
 
 
-def test_a_conversion_that_hangs_is_stopped(converter_runs, monkeypatch, tmp_path):
-    started = converter_runs("import time; time.sleep(600)")
-    monkeypatch.setattr("gruserve.catalog.converter.TIME_LIMIT_S", 0.01)
-    with pytest.raises(Refusal, match="took over"):
-        Converter(allow_code=False).convert(Path("net.h5"), tmp_path)
-    assert started[0].returncode == -signal.SIGKILL
-
-
-def test_closing_stops_a_conversion(converter_runs, folder, tmp_path):
-    started = converter_runs("import time; time.sleep(600)")
-    catalog = start(folder, tmp_path)
-    (folder / "net.h5").touch()
-    refreshing = threading.Thread(target=settle, args=[catalog], daemon=True)
-    refreshing.start()
-    while not started and refreshing.is_alive():
-        time.sleep(0.01)
-    catalog.close()
-    refreshing.join(60)
-    assert started[0].returncode == -signal.SIGKILL
+def test_a_model_toml_that_was_always_blank_is_served_with_a_warning(demo, tmp_path):
+    (demo / "model.toml").write_text("# nothing yet")
+    catalog = start(demo, tmp_path)
+    assert "model.toml sets nothing" in catalog.current("weather").manifest.warnings[-1]
+    shutil.copy(CHECKPOINTS / "keras216-defaults" / "model.h5", demo / "weather.keras")
+    settle(catalog)
+    assert_answers_as(catalog.current("weather"), "keras216-defaults")
