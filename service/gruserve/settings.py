@@ -39,6 +39,9 @@ class Settings(BaseSettings):
     max_sessions: Count = Field(200_000, description="live sessions, over all replicas of a store")
     replay_window: Count = Field(16, description="steps in flight on a WebSocket whose retries are still answered")
     max_body_bytes: Count = Field(128 * 2**20, description="the size of a request or a WebSocket message")
+    max_held_bytes: Count | None = Field(
+        None, description="requests and replies held at once (default: 8 times --max-body-bytes, at least 256 MiB)"
+    )
     max_rows: Count = Field(Limits.rows, description="rows in a request, or sessions in a message")
     max_frames: Count = Field(Limits.frames, description="frames in a request, over all its rows")
     max_output_values: Count = Field(Limits.output_values, description="numbers in a reply")
@@ -103,6 +106,8 @@ class Settings(BaseSettings):
             raise ValueError("--workers above 1 needs --store redis://..., since workers share no memory")
         if self.state_dir is not None and self.store != "memory":
             raise ValueError("--state-dir is for the memory store; with a Redis --store, Redis keeps the sessions")
+        if self.max_held_bytes is not None and self.max_held_bytes < 2 * self.max_body_bytes:
+            raise ValueError(f"--max-held-bytes must be at least twice --max-body-bytes ({self.max_body_bytes})")
         return self
 
 

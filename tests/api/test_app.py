@@ -9,7 +9,8 @@ from gruserve.api.app import create_app
 from gruserve.cli import main
 from gruserve.settings import Settings, flag_of, read_settings
 from tests.support.bundles import version
-from tests.support.servers import Client, assert_close, read_reply, running
+from tests.support.servers import Client, assert_close, eventually, read_reply, running
+from tests.support.wire import frame_of, open_socket
 from tests.support.zoo import frames, gru
 
 X = frames(1, 4)[0]
@@ -80,6 +81,10 @@ def test_the_app_can_be_mounted_in_another(zoo, tmp_path):
         with client.socket(session + "/stream") as socket:
             socket.send(X[2:].tobytes())
             assert_close(read_reply(socket.recv())[1], gru(X)[2:])
+        session = "/gru/sessions/" + client.ok("POST", "/gru/sessions")["id"]
+        with open_socket(client, session + "/stream", "authorization: Bearer key") as socket:
+            socket.sendall(frame_of(X.tobytes()) * 10 + frame_of(b"", 0x88))
+            eventually(lambda: client.ok("GET", session)["step"] == 10)
 
 
 def test_a_flag_overrides_its_variable(monkeypatch):
@@ -103,6 +108,7 @@ def test_a_flag_overrides_its_variable(monkeypatch):
         (["--store", "redis://127.0.0.1:1", "--state-dir", "x"], {}, "--state-dir"),
         (["--idle-timeout", "0"], {}, "--idle-timeout"),
         (["--idle-timeout", "nan"], {}, "--idle-timeout"),
+        (["--max-held-bytes", "1000000"], {}, "twice --max-body-bytes"),
         (["--device", "tpu"], {}, "cuda:N"),
         (["--allowed-origins", "example.com"], {}, "https://"),
         ([], {"GRUSERVE_MAX_SESSIONS": "many"}, "GRUSERVE_MAX_SESSIONS"),

@@ -1,20 +1,48 @@
-"""HTTP connections that go silent, or that send without waiting."""
+"""Connections that go silent, that send without waiting, or that close early."""
 
 import gc
+import json
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import pytest
+
 from gruserve.api.uvicorn.http import DirectHttp
 from gruserve.api.uvicorn.websocket import DirectSocket
-from tests.support.servers import PATIENCE_S, eventually, serving
+from gruserve.engine.model import Model
+from tests.support.servers import assert_close, eventually, serving, stream_message, to_json
+from tests.support.wire import connect, frame_of, open_socket, read_frames, read_replies, request_of
+from tests.support.zoo import frames, gru
 
+X = frames(1, 11)[0]
+CLOSE = frame_of((1000).to_bytes(2), 0x88)
 HALF_SENT = [b"", b"POST /predict HTT", b"POST /predict HTTP/1.1\r\ncontent-length: 9\r\n\r\n{"]
 WHOLE = [b"GET /health/live HTTP/1.1\r\n\r\n", b"POST /predict HTTP/1.1\r\ncontent-length: 0\r\n\r\n"]
 
 
-def connect(server):
-    return socket.create_connection(("127.0.0.1", server.port), PATIENCE_S)
+@pytest.fixture
+def slow_runs(monkeypatch, caplog):
+    """So that the end of a connection arrives before its answer is ready."""
+    run = Model.run
+    monkeypatch.setattr(Model, "seconds", lambda self, rows, frames: 0.01)
+    monkeypatch.setattr(Model, "run", lambda self, feeds: time.sleep(0.005) or run(self, feeds))
+    yield
+    assert not caplog.get_records("call")
+
+
+def ten_steps(server, session, route):
+    """A socket, and the bytes to send on it."""
+    steps = [frame.tobytes() for frame in X[:10]]
+    if route == "/stream":
+        steps = [stream_message([(session, -1, step)]) for step in steps]
+    return open_socket(server, route.format(session)), b"".join(map(frame_of, steps))
+
+
+def assert_has_ten_steps(server, session):
+    eventually(lambda: server.ok("GET", session)["step"] == 10)
+    assert_close(server.step(session, X[10:])["outputs"]["y"], gru(X)[10:])
 
 
 def read_to_end(connection):
@@ -54,3 +82,50 @@ def test_nothing_holds_on_to_a_closed_websocket(server):
         with server.socket("/stream"):
             pass
     eventually(lambda: all(each in earlier for each in connections()))
+
+
+@pytest.mark.parametrize("route", ["{}/stream", "/stream"])
+@pytest.mark.parametrize(
+    ("end", "code"),
+    [
+        (CLOSE, 1000),
+        (frame_of(b"", 0x89) + CLOSE, 1000),
+        (frame_of(b"", 0x8A) * 10_000 + CLOSE, 1000),
+        (b"\x82\xff" + (2**40).to_bytes(8), 1009),
+        (b"", None),
+    ],
+    ids=["close", "ping and close", "close in a later piece", "too large", "shut"],
+)
+def test_steps_before_the_end_of_a_socket_are_applied_and_answered(server, slow_runs, route, end, code):
+    session = server.session()
+    connection, steps = ten_steps(server, session, route)
+    with connection:
+        connection.sendall(steps + end)
+        if not end:
+            connection.shutdown(socket.SHUT_WR)
+        got = [(kind, data) for kind, data in read_frames(connection) if kind != 0x8A]
+    assert [kind for kind, _ in got[:10]] == [0x82] * 10
+    assert [int.from_bytes(data[:2]) for _, data in got[10:]] == ([code] if code else [])
+    assert_has_ten_steps(server, session)
+
+
+@pytest.mark.parametrize("route", ["{}/stream", "/stream"])
+@pytest.mark.parametrize("pongs", [0, 5000])
+def test_a_client_that_closes_need_not_wait_for_its_steps(server, slow_runs, route, pongs):
+    session = server.session()
+    connection, steps = ten_steps(server, session, route)
+    with connection:
+        connection.sendall(steps + frame_of(b"", 0x8A) * pongs + CLOSE)
+    assert_has_ten_steps(server, session)
+
+
+@pytest.mark.parametrize("count", [1, 10])
+@pytest.mark.parametrize("headers", [[], ["origin: http://localhost"]], ids=["direct", "app"])
+@pytest.mark.parametrize("rest", HALF_SENT, ids=["nothing", "half a head", "half a body"])
+def test_a_client_that_shuts_its_sending_side_gets_its_replies(server, slow_runs, count, headers, rest):
+    path = server.session() + "/steps"
+    with connect(server) as connection:
+        requests = [request_of(path, to_json({"inputs": [frame]}).encode(), *headers) for frame in X[:count]]
+        connection.sendall(b"".join(requests) + rest)
+        connection.shutdown(socket.SHUT_WR)
+        assert_close([json.loads(body)["outputs"]["y"][0] for _, body in read_replies(connection)], gru(X)[:count])

@@ -5,9 +5,11 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from websockets.exceptions import ConnectionClosed
 
-from tests.support.servers import PATIENCE_S, assert_close, serving, serving_apart
+from tests.support.servers import PATIENCE_S, assert_close, eventually, serving, serving_apart, stream_message
 from tests.support.zoo import frames, gru
 
 X = frames(1, 4)[0]
@@ -15,6 +17,13 @@ FATAL_ON_SIGNAL = """
 import signal
 from gruserve import fatal
 signal.signal(signal.SIGUSR1, lambda *_: fatal.stop_server("the device is gone"))
+"""
+ENDLESS_RUNS = """
+import threading
+from gruserve.engine.model import Model
+run = Model.run
+Model.seconds = lambda self, rows, frames: frames / 1000
+Model.run = lambda self, feeds: threading.Event().wait() if (feeds["x"] == 7).all() else run(self, feeds)
 """
 FULL_DISK = """
 from gruserve.errors import StoreUnavailable
@@ -56,6 +65,19 @@ def test_a_fatal_fault_or_an_interrupt_saves_and_shows_in_the_exit_code(zoo, tmp
         server.process.send_signal(number)
         assert server.process.wait(PATIENCE_S) == code
     assert said in (tmp_path / "log").read_text()
+    assert_goes_on(zoo, tmp_path, session)
+
+
+def test_a_run_that_never_ends_does_not_hold_up_the_stop(zoo, tmp_path):
+    with saving(zoo, tmp_path, ENDLESS_RUNS) as server, server.socket("/stream") as socket:
+        session = server.session()
+        server.step(session, X[:2])
+        socket.send(stream_message([(session, -1, np.full((40, 3), 7, "f4").tobytes())] * 3))
+        eventually(lambda: server.metric("gruserve_queue_depth"))
+        server.process.terminate()
+        with pytest.raises(ConnectionClosed, match="received 1012"):
+            socket.recv()
+        assert server.process.wait(PATIENCE_S) == 0
     assert_goes_on(zoo, tmp_path, session)
 
 

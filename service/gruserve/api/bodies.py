@@ -8,10 +8,13 @@ from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 
+from gruserve.api.held import NO_ROOM, HeldBytes, Hold
+from gruserve.api.inflate import plain_body
 from gruserve.api.parser_process import ParserProcess
 from gruserve.api.requests import parse_json
 from gruserve.engine.memory import give_back
 from gruserve.errors import BadInput, Overloaded, TooLarge
+from gruserve.settings import Settings
 
 T = TypeVar("T")
 # Parsing this much JSON takes about a millisecond.
@@ -54,35 +57,38 @@ class DocumentAside(Document):
 
 
 class Bodies:
-    def __init__(self, max_bytes: int) -> None:
-        self.max_bytes = max_bytes
-        self._max_held_bytes = max(MIN_HELD_BYTES, HELD_BODIES * max_bytes)
-        self._held_bytes = 0
+    def __init__(self, settings: Settings) -> None:
+        self.max_bytes = settings.max_body_bytes
+        self.held = HeldBytes(settings.max_held_bytes or max(MIN_HELD_BYTES, HELD_BODIES * self.max_bytes))
         self._parser = ParserProcess()
-        self._large_at: float | None = None
 
     @asynccontextmanager
     async def read(self, request: Request) -> AsyncIterator[list[bytes]]:
-        """The body in chunks, which count against the server's memory until the block ends."""
+        """The inflated body in chunks, which count against the server's memory until the block ends."""
         stated = request.headers.get("content-length", "")
         self._check_size(int(stated) if stated.isdecimal() and len(stated) < 30 else 0)
-        chunks, size = [], 0
+        chunks, size, silence = [], 0, asyncio.timeout(SILENCE_S)
+        hold = Hold(self.held, lambda: None if silence.expired() else silence.reschedule(0))
         try:
             try:
-                async with asyncio.timeout(SILENCE_S) as silence:
-                    async for chunk in request.stream():
-                        silence.reschedule(asyncio.get_running_loop().time() + SILENCE_S)
-                        size += len(chunk)
-                        self._held_bytes += len(chunk)
-                        self._check_size(size)
+                async with silence:
+                    async for chunk in plain_body(request):
+                        self._check_size(size := size + len(chunk))
                         chunks.append(chunk)
+                        hold.set(size)
+                        if hold.dropped:
+                            break
+                        silence.reschedule(asyncio.get_running_loop().time() + SILENCE_S)
             except (ClientDisconnect, TimeoutError):
-                raise BadInput("the body stopped before its end; send it again") from None
+                if not hold.dropped:
+                    raise BadInput("the body stopped before its end; send it again") from None
+            if hold.dropped:
+                raise Overloaded(NO_ROOM)
+            hold.set(0, working=size)
             yield chunks
         finally:
-            self._held_bytes -= size
-            if size > SMALL_BODY_BYTES:
-                self._large_at = time.monotonic()
+            hold.set(0)
+            chunks.clear()
 
     @asynccontextmanager
     async def parse(self, chunks: Sequence[bytes]) -> AsyncIterator[Document]:
@@ -96,7 +102,6 @@ class Bodies:
             yield document
         finally:
             document.release()
-            self._large_at = time.monotonic()
 
     @asynccontextmanager
     async def document(self, request: Request) -> AsyncIterator[Document]:
@@ -104,10 +109,12 @@ class Bodies:
             yield document
 
     async def sweep(self) -> None:
-        """Returns the memory that large bodies took, once they have stopped coming."""
-        if self._large_at is None or time.monotonic() - self._large_at < PARSER_IDLE_S or self._parser.lock.locked():
+        """Returns the memory that large bodies and replies took, once they have stopped coming."""
+        held = self.held
+        held.watch_replies()
+        if held.freed_at is None or time.monotonic() - held.freed_at < PARSER_IDLE_S or self._parser.lock.locked():
             return
-        self._large_at = None
+        held.freed_at = None
         async with self._parser.lock:
             await self._parser.stop()
         await asyncio.to_thread(give_back)
@@ -118,5 +125,3 @@ class Bodies:
     def _check_size(self, size: int) -> None:
         if size > self.max_bytes:
             raise TooLarge(f"the body is larger than the limit of {self.max_bytes} bytes; send it in parts")
-        if size > SMALL_BODY_BYTES and self._held_bytes > self._max_held_bytes:
-            raise Overloaded("the server holds as many large bodies as it may; try again shortly")

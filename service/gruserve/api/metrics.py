@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from gruserve.api.held import HeldBytes
 from gruserve.sessions.stores.base import Store
 
 SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0)
@@ -43,9 +44,10 @@ class Meter:
 
 
 class Metrics(Collector):
-    def __init__(self, store: Store, queue_depth: Callable[[], int]) -> None:
+    def __init__(self, store: Store, held: HeldBytes, queue_depth: Callable[[], int]) -> None:
         self.batch_rows = Buckets(ROWS)
         self._store = store
+        self._held = held
         self._queue_depth = queue_depth
         self._meters: dict[str, Meter] = {}
         self._registry = CollectorRegistry(auto_describe=False)
@@ -72,6 +74,7 @@ class Metrics(Collector):
         yield GaugeMetricFamily(
             "gruserve_queue_depth", "Steps and predictions waiting or running.", self._queue_depth()
         )
+        yield GaugeMetricFamily("gruserve_held_bytes", "Bytes held of large requests and replies.", self._held.total)
         yield GaugeMetricFamily("gruserve_live_sessions", "Live sessions in the store.", store.live)
         yield CounterMetricFamily("gruserve_expired_sessions", "Sessions that expired.", store.expired_total)
         yield CounterMetricFamily("gruserve_store_errors", "Failed calls to the session store.", store.errors_total)

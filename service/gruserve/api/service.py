@@ -66,9 +66,9 @@ class Service:
         self.settings = settings
         self.catalog = catalog
         self.store = open_store(settings, clock)
-        self.bodies = Bodies(settings.max_body_bytes)
+        self.bodies = Bodies(settings)
         self.versions = Versions(catalog, settings.limits)
-        self.metrics = Metrics(self.store, lambda: self.stepper.depth + self._predictions)
+        self.metrics = Metrics(self.store, self.bodies.held, lambda: self.stepper.depth + self._predictions)
         self._scheduler = Scheduler(self.metrics.batch_rows.observe)
         self.stepper: Stepper = Stepper(
             self.store, self.versions, self._scheduler, settings.max_queue, settings.replay_window

@@ -11,7 +11,6 @@ from fastapi import APIRouter, Request, Response
 from gruserve.api import replies
 from gruserve.api.bodies import SMALL_BODY_BYTES
 from gruserve.api.compat import oip_wire
-from gruserve.api.compat.inflate import inflated
 from gruserve.api.compat.oip_sequences import SequenceStep
 from gruserve.api.compat.oip_wire import DATATYPES, InferRequest
 from gruserve.api.compat.versions import CURRENT, named_model, wanted_version
@@ -34,7 +33,7 @@ router = APIRouter(prefix="/v2", include_in_schema=False)
 @router.post("/models/{name}/versions/{version}/infer")
 async def infer(request: Request) -> Response:
     service = service_of(request)
-    async with service.bodies.read(inflated(request)) as chunks:
+    async with service.bodies.read(request) as chunks:
         large = sum(map(len, chunks)) > SMALL_BODY_BYTES
         header, binary = await _aside_if(large, _split, chunks, request.headers.get(HEADER_LENGTH))
         async with service.bodies.parse(header) as document:

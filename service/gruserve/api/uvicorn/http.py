@@ -1,6 +1,6 @@
 """Uvicorn's HTTP connection, answering ordinary steps and predictions itself: ASGI alone costs more than a step.
 
-Anything unusual about a request (a refusal by the guard, an origin, a large or chunked body) sends it on to the app.
+Anything unusual about a request (a refusal by the guard, an origin, a large or encoded body) sends it on to the app.
 """
 
 import asyncio
@@ -17,19 +17,22 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from gruserve.api import binary, problems, replies
 from gruserve.api.bodies import SMALL_BODY_BYTES
 from gruserve.api.guard import Guard, by_name
+from gruserve.api.held import NO_ROOM, UNCOUNTED_BYTES, Hold
 from gruserve.api.http import answers
 from gruserve.api.replies import JSON
 from gruserve.api.requests import read_json_step
 from gruserve.api.schemas import ID_PATTERN
 from gruserve.api.service import Service
-from gruserve.errors import GruserveError
+from gruserve.errors import GruserveError, Overloaded
 from gruserve.sessions.step import UNNUMBERED, Step
 
 STATE_KEY = "gruserve.direct"
 MAX_HEAD_BYTES = 2**16
 MAX_KEPT_HEADS = 1024
 MAX_KEPT_HEAD_BYTES = 2048
-UNUSUAL_HEADERS = frozenset({"origin", "transfer-encoding", "expect", "upgrade"})
+# About what uvicorn makes of a pipelined request, however short.
+QUEUED_REQUEST_BYTES = 4096
+UNUSUAL_HEADERS = frozenset({"origin", "transfer-encoding", "content-encoding", "expect", "upgrade"})
 
 _match_steps = re.compile(f"/sessions/({ID_PATTERN})/steps".encode()).fullmatch
 
@@ -46,6 +49,7 @@ JSON_HEAD, BINARY_HEAD = _head(200, JSON), _head(200, binary.MEDIA_TYPE)
 class Caller(NamedTuple):
     owner: str
     is_binary: bool
+    held_bytes: int
 
 
 class DirectRoutes:
@@ -53,6 +57,7 @@ class DirectRoutes:
 
     def __init__(self, service: Service, guard: Guard) -> None:
         self.service = service
+        self.held = service.bodies.held
         self.callers: dict[tuple[tuple[bytes, bytes], ...], Caller] = {}
         self.count_step = service.metrics.meter("/sessions/{id}/steps").count
         self.count_prediction = service.metrics.meter("/predict").count
@@ -61,12 +66,13 @@ class DirectRoutes:
 
     def admit(self, lines: tuple[tuple[bytes, bytes], ...]) -> Caller | None:
         headers = by_name(lines)
-        if not UNUSUAL_HEADERS.isdisjoint(headers) or int(headers.get("content-length", 0)) > self._max_bytes:
+        if not UNUSUAL_HEADERS.isdisjoint(headers) or (size := int(headers.get("content-length", 0))) > self._max_bytes:
             return None
         try:
-            caller = Caller(self._guard.admit(headers), answers.is_binary(headers.get("content-type", "")))
+            owner = self._guard.admit(headers)
         except GruserveError:
             return None
+        caller = Caller(owner, answers.is_binary(headers.get("content-type", "")), size * (size > UNCOUNTED_BYTES))
         if sum(len(name) + len(value) for name, value in lines) <= MAX_KEPT_HEAD_BYTES:
             if len(self.callers) >= MAX_KEPT_HEADS:
                 self.callers.clear()
@@ -79,8 +85,7 @@ class Exchange:
 
     def __init__(self) -> None:
         self.response_complete = True
-        self.response_started = False
-        self.disconnected = False
+        self.response_started = self.disconnected = self.more_body = False
         self.keep_alive = True
         self.message_event = asyncio.Event()
 
@@ -96,6 +101,9 @@ class PipelineFlow(FlowControl):
         if not len(self._pipeline):
             super().resume_reading()
 
+    async def drain(self) -> None:
+        """A reply goes to the transport whole, where it is counted. It is the next request that waits."""
+
 
 class DirectHttp(HttpToolsProtocol):
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -103,6 +111,7 @@ class DirectHttp(HttpToolsProtocol):
         self._routes: DirectRoutes = self.app_state[STATE_KEY]
         self._submit = self._routes.service.stepper.submit
         self._exchange: Any = Exchange()
+        self._running: Any = self._exchange
         self._count = self._routes.count_step
         self._lines: list[tuple[bytes, bytes]] = []
         self._head_bytes: int | None = None
@@ -119,6 +128,9 @@ class DirectHttp(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.flow = PipelineFlow(transport, self.pipeline)
+        held = self._routes.held
+        self._body, self._queued = Hold(held, self._drop_body), Hold(held, self._drop_queued)
+        self._output = Hold(held, transport.abort, transport.get_write_buffer_size)
         self._close_if_idle()
 
     def data_received(self, data: bytes) -> None:
@@ -139,16 +151,65 @@ class DirectHttp(HttpToolsProtocol):
             self._head_bytes += len(data)
             if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
                 self.send_400_response(f"The headers are larger than the limit of {MAX_HEAD_BYTES} bytes.")
+        if self.pipeline:
+            self._queued.set(len(data) + QUEUED_REQUEST_BYTES * len(self.pipeline))
+
+    def eof_received(self) -> bool:  # type: ignore[override]
+        """A client that has shut its sending side still gets the reply to a whole request."""
+        self.shutdown()
+        return self._caller is None and not self._running.more_body
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self.cycle = self._running
         super().connection_lost(exc)
-        self._cancel_idle_timer()
+        self._let_go()
 
     def handle_websocket_upgrade(self) -> None:
-        self._cancel_idle_timer()
+        self._let_go()
         super().handle_websocket_upgrade()
 
-    def _cancel_idle_timer(self) -> None:
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._output.set(self.transport.get_write_buffer_size())
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._output.set(0)
+        if self.pipeline and self._running.response_complete:
+            self.on_response_complete()
+
+    def on_response_complete(self) -> None:
+        if self.flow.write_paused:
+            self.pause_writing()
+        super().on_response_complete()
+        if not self.pipeline:
+            self._queued.set(0)
+
+    def _start_asgi_task(self, cycle: Any, app: Any) -> None:
+        if self.flow.write_paused:
+            self.flow.pause_reading()
+            self.pipeline.append((cycle, app))
+        else:
+            self._running = cycle
+            super()._start_asgi_task(cycle, app)
+
+    def _drop_body(self) -> None:
+        self._chunks.clear()
+        self._exchange.keep_alive = False
+        self._refuse(Overloaded(NO_ROOM))
+
+    def _drop_queued(self) -> None:
+        """The request that has begun is answered, and its reply says that no other will be."""
+        self.flow.resume_reading = lambda: None  # type: ignore[method-assign]
+        self.pipeline.clear()
+        self.cycle = self._running
+        self.shutdown()
+
+    def _let_go(self) -> None:
+        self.pipeline.clear()
+        self._chunks.clear()
+        for hold in self._body, self._queued, self._output:
+            hold.set(0)
         if self._idle_timer is not None:
             self._idle_timer.cancel()
 
@@ -172,12 +233,14 @@ class DirectHttp(HttpToolsProtocol):
             and parser.get_http_version() == "1.1"
             and not self.flow.write_paused
             and (caller := self._routes.callers.get(lines := tuple(self._lines)) or self._routes.admit(lines))
+            and (not caller.held_bytes or self._body.reserve(caller.held_bytes))
         ):
             self._caller = caller
             self._key = caller.owner + steps[1].decode() if steps else ""
+            self._count = self._routes.count_step if steps else self._routes.count_prediction
             self._start_s = perf_counter()
             self._exchange.response_complete = False
-            self.cycle = self._exchange
+            self.cycle = self._running = self._exchange
             return
         super().on_message_begin()
         self.url = url
@@ -202,12 +265,12 @@ class DirectHttp(HttpToolsProtocol):
                 super().on_message_complete()
             return
         self._caller, self._chunks = None, []
+        if caller.held_bytes:
+            self._body.set(0, working=caller.held_bytes)
         if not self._key:
-            self._count = routes.count_prediction
             answer = answers.predict_binary if caller.is_binary else answers.predict_json
             self._spawn(BINARY_HEAD if caller.is_binary else JSON_HEAD, answer, routes.service, chunks)
             return
-        self._count = routes.count_step
         try:
             self._submit([Step(self._key, b"".join(chunks), UNNUMBERED, False, self._step_done, read_json_step)])
         except GruserveError as error:
@@ -247,6 +310,8 @@ class DirectHttp(HttpToolsProtocol):
     def _respond(self, status: int, head: bytes, pieces: Sequence[bytes]) -> None:
         self._count(status, perf_counter() - self._start_s)
         self._exchange.response_complete = True
+        if self._body.size:
+            self._body.set(0)
         if self.transport.is_closing():
             return
         if self._defaults is not (defaults := self.server_state.default_headers):

@@ -6,9 +6,11 @@ from collections import deque
 from typing import Any
 
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
-from websockets.frames import Frame
+from websockets.frames import Close, CloseCode, Frame, Opcode
 from websockets.http11 import Request
 
+from gruserve.api.held import NO_ROOM, Hold
+from gruserve.api.uvicorn.http import STATE_KEY
 from gruserve.api.websocket.channels import Channel
 from gruserve.api.websocket.routes import DIRECT
 
@@ -16,6 +18,7 @@ from gruserve.api.websocket.routes import DIRECT
 PARSED_AT_ONCE = 2**14
 CLOSE_TIMEOUT_S = 2.0
 TEXT_FRAME, BINARY_FRAME = 0x81, 0x82
+STOPPING = Close(CloseCode.SERVICE_RESTART, "the server is stopping; reconnect")
 
 _short_head, _medium_head, _long_head = (struct.Struct(layout).pack for layout in ("!BB", "!BBH", "!BBQ"))
 
@@ -29,9 +32,16 @@ class DirectSocket(WebSocketsSansIOProtocol):
         self._channel: Channel | None = None
         self._unparsed = memoryview(b"")
         self._inbox: deque[tuple[bytes, bool]] = deque()
-        self._answering = False
-        self._stopping = False
+        self._answering: bytes | None = None
+        # Once it is set, nothing more is read. It is sent when the inbox has been answered.
+        self._closing_frame: bytes | None = None
         self._ended = asyncio.Event()
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        held = self.app_state[STATE_KEY].held
+        self._input = Hold(held, lambda: self._close(Close(CloseCode.TRY_AGAIN_LATER, NO_ROOM)))
+        self._output = Hold(held, transport.abort, transport.get_write_buffer_size)
 
     def handle_connect(self, event: Request) -> None:
         super().handle_connect(event)
@@ -39,14 +49,16 @@ class DirectSocket(WebSocketsSansIOProtocol):
             self.scope["extensions"][DIRECT] = self._carry  # type: ignore[assignment]
 
     def data_received(self, data: bytes) -> None:
-        if self.close_sent or not self.handshake_initiated:
+        if not self.handshake_initiated:
             super().data_received(data)
-            return
-        if len(data) <= PARSED_AT_ONCE and not (self._unparsed or self._inbox) and self.writable.is_set():
-            super().data_received(data)
-        else:
-            self._unparsed = memoryview(bytes(self._unparsed) + data)
-        self._move_on()
+        elif self._closing_frame is None:
+            if len(data) <= PARSED_AT_ONCE and not (self._unparsed or self._inbox) and self.writable.is_set():
+                self._parse(data)
+            else:
+                self._unparsed = memoryview(bytes(self._unparsed) + data)
+            if self._unparsed or self.frames or self.conn.reader.buffer:
+                self._count_input()
+            self._move_on()
 
     def handle_cont(self, event: Frame) -> None:
         """One growing buffer, since a list of tiny fragments could outgrow any limit on their total size."""
@@ -56,67 +68,117 @@ class DirectSocket(WebSocketsSansIOProtocol):
         if event.fin:
             self.send_receive_event_to_app()
 
+    def handle_close(self, event: Frame) -> None:
+        """Uvicorn would close at once, and lose the messages that came before."""
+
     def send_receive_event_to_app(self) -> None:
         frames, self.frames = self.frames, []
-        if not self.close_sent:
-            self._inbox.append((b"".join(frames), self.curr_msg_data_type == "text"))
+        self._inbox.append((b"".join(frames), self.curr_msg_data_type == "text"))
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._output.set(self.transport.get_write_buffer_size())
 
     def resume_writing(self) -> None:
         super().resume_writing()
+        self._output.set(0)
         self._move_on()
 
+    def eof_received(self) -> bool:  # type: ignore[override]
+        self._closing_frame = self._closing_frame or b""
+        self._move_on()
+        return not self.close_sent
+
     def connection_lost(self, exc: Exception | None) -> None:
+        """A client that closed properly need not wait for its steps. One that was cut off will send them again."""
         super().connection_lost(exc)
-        self._ended.set()
+        self._output.set(0)
+        if self._closing_frame is None:
+            self._parse(bytes(self._unparsed))
+        if self.conn.close_rcvd is None or self._channel is None:
+            self._close(STOPPING)
+        self._move_on()
 
     def shutdown(self) -> None:
-        if self.close_sent or not self.handshake_initiated:
+        if not self.handshake_initiated:
             super().shutdown()
-        else:
-            self._stopping = True
+        elif self._closing_frame is None:
+            self._closing_frame = _frame_of(STOPPING)
             self._move_on()
 
+    async def run_asgi(self) -> None:
+        """Closing outright, while the client still sends, would reset the connection before it has read why."""
+        await super().run_asgi()
+        self._close(STOPPING)
+        if not self.transport.is_closing():
+            self.transport.write_eof()
+
     async def _carry(self, channel: Channel) -> None:
-        """Returns when the connection is gone, or when the server is stopping and all that was read is answered."""
+        """Returns when either side has closed, and all that was accepted is answered."""
         self._channel = channel
         channel.reply = self._reply
         self._move_on()
-        await self._ended.wait()
-        self._channel = None
+        try:
+            await self._ended.wait()
+        except asyncio.CancelledError:
+            self._close(STOPPING)
+        self._channel, self.close_sent = None, True
+        if not self.transport.is_closing():
+            self.transport.write(self._closing_frame or b"")
+            self.close_timer = self.loop.call_later(self.close_timeout, self.transport.close)
+
+    def _close(self, close: Close) -> None:
+        """Drops the messages that wait. The one that is being applied is answered first."""
+        self._closing_frame = _frame_of(close)
+        self._unparsed, self.frames = memoryview(b""), []
         self._inbox.clear()
-        if self._unparsed and not self.transport.is_closing():
-            # The parser must stay in step, to find the peer's closing frame.
-            super().data_received(bytes(self._unparsed))
-        self._unparsed = memoryview(b"")
+        self.conn.reader.discard()
+        self._move_on()
+
+    def _parse(self, data: bytes) -> None:
+        self.conn.receive_data(data)
+        if self.conn.eof_sent:
+            self._closing_frame = b"".join(self.conn.data_to_send())
+        self.handle_events()
+
+    def _count_input(self) -> None:
+        """Only the first message in the inbox can be large."""
+        waiting = self._unparsed, self.conn.reader.buffer, *self.frames, self._inbox[0][0] if self._inbox else b""
+        self._input.set(sum(map(len, waiting)), len(self._answering or b""))
 
     def _reply(self, data: bytes, text: bool) -> None:
-        self._answering = False
-        if self.transport.is_closing():
-            return
-        kind, size = TEXT_FRAME if text else BINARY_FRAME, len(data)
-        if size < 126:
-            self.transport.write(_short_head(kind, size) + data)
-        elif size < 2**16:
-            self.transport.write(_medium_head(kind, 126, size) + data)
-        else:
-            self.transport.writelines([_long_head(kind, 127, size), data])
-        if self._inbox or self._unparsed or self._stopping:
+        self._answering = None
+        if not (self.close_sent or self.transport.is_closing()):
+            kind, size = TEXT_FRAME if text else BINARY_FRAME, len(data)
+            if size < 126:
+                self.transport.write(_short_head(kind, size) + data)
+            elif size < 2**16:
+                self.transport.write(_medium_head(kind, 126, size) + data)
+            else:
+                self.transport.writelines([_long_head(kind, 127, size), data])
+        if self.read_paused or self._input.size or self.disconnected:
             self._move_on()
 
     def _move_on(self) -> None:
-        channel, inbox = self._channel, self._inbox
-        if self.transport.is_closing():
+        channel, inbox, transport = self._channel, self._inbox, self.transport
+        if transport.is_closing() and not self.disconnected:
             return
-        if channel is not None and not self._answering and self.writable.is_set() and not self._ended.is_set():
-            while self._unparsed and not inbox and not self._stopping and not self.transport.is_closing():
+        if channel is not None and self._answering is None and self.writable.is_set():
+            while self._unparsed and not inbox and self._closing_frame is None:
                 piece, self._unparsed = self._unparsed[:PARSED_AT_ONCE], self._unparsed[PARSED_AT_ONCE:]
-                super().data_received(bytes(piece))
+                self._parse(bytes(piece))
             if inbox:
-                self._answering = True
-                channel.take(*inbox.popleft())
-            elif self._stopping:
+                self._answering, text = inbox.popleft()
+                channel.take(self._answering, text)
+            elif self._closing_frame is not None:
                 self._ended.set()
-        pause = bool(inbox or self._unparsed or self._stopping)
-        if pause != self.read_paused and not self.transport.is_closing():
+        if self._input.size:
+            self._count_input()
+        pause = bool(inbox or self._unparsed) or (self._closing_frame is not None and not self.close_sent)
+        if pause != self.read_paused and not transport.is_closing():
             self.read_paused = pause
-            (self.transport.pause_reading if pause else self.transport.resume_reading)()
+            (transport.pause_reading if pause else transport.resume_reading)()
+
+
+def _frame_of(close: Close) -> bytes:
+    return Frame(Opcode.CLOSE, close.serialize()).serialize(mask=False)

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+from starlette.websockets import WebSocketState
 
 from gruserve.api.guard import KEY_SUBPROTOCOL, OWNER
 from gruserve.api.http.routes import service_of
@@ -16,7 +17,7 @@ from gruserve.sessions.step import UNNUMBERED
 # An ASGI extension of our own server: a coroutine function that carries a channel's messages without ASGI.
 DIRECT = "gruserve.direct"
 SUBPROTOCOL = "gruserve"
-POLICY_VIOLATION, SERVICE_RESTART, TRY_AGAIN_LATER = 1008, 1012, 1013
+POLICY_VIOLATION, TRY_AGAIN_LATER = 1008, 1013
 
 router = APIRouter()
 
@@ -64,7 +65,6 @@ async def _carry(socket: WebSocket, channel: Channel) -> None:
     await _accept(socket)
     if (direct := socket.scope.get("extensions", {}).get(DIRECT)) is not None:
         await direct(channel)
-        await socket.close(SERVICE_RESTART, "the server is stopping; reconnect")
         return
     answers: asyncio.Queue[tuple[bytes, bool]] = asyncio.Queue()
     channel.reply = lambda data, text: answers.put_nowait((data, text))
@@ -72,4 +72,7 @@ async def _carry(socket: WebSocket, channel: Channel) -> None:
         text = message.get("text")
         channel.take(message["bytes"] if text is None else text.encode(), text is not None)
         data, is_text = await answers.get()
-        await (socket.send_text(data.decode()) if is_text else socket.send_bytes(data))
+        # A client that has closed takes no replies, but the steps that it sent before still count.
+        if socket.application_state is WebSocketState.CONNECTED:
+            with suppress(WebSocketDisconnect):
+                await (socket.send_text(data.decode()) if is_text else socket.send_bytes(data))
