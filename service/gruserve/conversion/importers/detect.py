@@ -1,4 +1,4 @@
-"""Hands a checkpoint to the importer of its format. A framework is imported only once it is needed."""
+"""Hands a checkpoint to the importer of its format. Those of foreign graphs load only when they are needed."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,12 +8,9 @@ from gruserve.checkpoints.discovery import checkpoints_in, tf_prefix
 from gruserve.conversion.importers.assembly import assemble
 from gruserve.conversion.importers.keras.documents import reading
 from gruserve.conversion.importers.keras.files import read_keras_file
-from gruserve.conversion.importers.onnx.importer import import_onnx
 from gruserve.conversion.importers.request import Imported, Request
 from gruserve.conversion.importers.tensorflow.checkpoint import read_tf_checkpoint
 from gruserve.conversion.importers.tensorflow.saved_model import read_saved_model
-from gruserve.conversion.importers.tensorflow_graphs.importer import import_frozen_graph
-from gruserve.conversion.importers.torch.importer import import_torch
 from gruserve.errors import Refusal
 
 _FORMATS = "give a Keras, TensorFlow, ONNX or PyTorch checkpoint"
@@ -53,10 +50,16 @@ def import_checkpoint(request: Request) -> Imported:
         case Kind.TF_CHECKPOINT:
             return assemble(request, read_tf_checkpoint(source))
         case Kind.FROZEN_GRAPH:
+            from gruserve.conversion.importers.tensorflow_graphs.importer import import_frozen_graph
+
             return import_frozen_graph(request)
         case Kind.ONNX:
+            from gruserve.conversion.importers.onnx.importer import import_onnx
+
             return import_onnx(request)
         case Kind.TORCH | Kind.SAFETENSORS:
+            from gruserve.conversion.importers.torch.importer import import_torch
+
             return import_torch(request)
         case Kind.MISSING:
             raise Refusal(f"{source} does not exist; {_FORMATS}")

@@ -1,13 +1,12 @@
-"""Reads and edits an existing ONNX graph, in whichever opset it has, from 11 on."""
+"""Reads and edits an existing ONNX graph."""
 
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import count
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
-from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
 FUSED = ("GRU", "LSTM", "RNN")
 END = 2**63 - 1
@@ -134,87 +133,3 @@ def copy_of(model: ModelProto) -> ModelProto:
     copy = ModelProto()
     copy.CopyFrom(model)
     return copy
-
-
-class Editor:
-    """Appends nodes to a graph under unused names. LayerCall `tidy` afterwards to put them in order."""
-
-    def __init__(self, graph: GraphProto, opset: int, taken: set[str] | None = None) -> None:
-        self.graph = graph
-        self.opset = opset
-        if taken is None:
-            taken = {name for inner in all_graphs(graph) for name in defined_in(inner)}
-            taken |= {node.name for node in all_nodes(graph)}
-        self._taken = taken
-        self._numbers = count(len(taken))
-
-    @classmethod
-    def of(cls, model: ModelProto) -> "Editor":
-        return cls(model.graph, opset_of(model))
-
-    def at(self, graph: GraphProto) -> "Editor":
-        return Editor(graph, self.opset, self._taken)
-
-    def inner(self) -> "Editor":
-        return self.at(GraphProto(name=self.name("body")))
-
-    def name(self, stem: str) -> str:
-        name = stem
-        while name in self._taken:
-            name = f"{stem}_{next(self._numbers)}"
-        self._taken.add(name)
-        return name
-
-    def node(self, op: str, inputs: Sequence[str], outputs: Sequence[str], **settings: Any) -> NodeProto:
-        self.graph.node.append(helper.make_node(op, inputs, outputs, self.name(f"added_{op}"), **settings))
-        node: NodeProto = self.graph.node[-1]
-        return node
-
-    def op(self, op: str, *inputs: str, **settings: Any) -> str:
-        return str(self.node(op, inputs, [self.name(f"added_{op.lower()}")], **settings).output[0])
-
-    def takes(self, dtype: DTypeLike) -> str:
-        self.graph.input.append(declare(name := self.name("given"), dtype))
-        return name
-
-    def gives(self, value: str, dtype: DTypeLike) -> None:
-        self.graph.output.append(declare(self.op("Identity", value), dtype))
-
-    def constant(self, value: Any, dtype: DTypeLike = np.int64) -> str:
-        name = self.name("added_constant")
-        self.graph.initializer.append(numpy_helper.from_array(np.asarray(value, dtype), name))
-        return name
-
-    def _with_axes(self, op: str, value: str, axes: Sequence[int]) -> str:
-        if not axes:
-            return value
-        return self.op(op, value, self.constant(axes)) if self.opset >= 13 else self.op(op, value, axes=list(axes))
-
-    def squeeze(self, value: str, *axes: int) -> str:
-        return self._with_axes("Squeeze", value, axes)
-
-    def unsqueeze(self, value: str, *axes: int) -> str:
-        return self._with_axes("Unsqueeze", value, axes)
-
-    def pick(self, value: str, index: int | list[int], axis: int = 0) -> str:
-        return self.op("Gather", value, self.constant(index), axis=axis)
-
-    def slice(self, value: str, start: int, end: int, axis: int) -> str:
-        return self.op("Slice", value, self.constant([start]), self.constant([end]), self.constant([axis]))
-
-    def length(self, value: str, axis: int) -> str:
-        """As a vector of one element."""
-        return self.pick(self.op("Shape", value), [axis])
-
-    def shape(self, *lengths: int | str) -> str:
-        return self.op("Concat", *(n if isinstance(n, str) else self.constant([n]) for n in lengths), axis=0)
-
-    def cast(self, value: str, dtype: DTypeLike) -> str:
-        return self.op("Cast", value, to=element_type(dtype))
-
-    def move_axis(self, value: str, rank: int, source: int, destination: int) -> str:
-        if source == destination:
-            return value
-        order = [axis for axis in range(rank) if axis != source]
-        order.insert(destination, source)
-        return self.op("Transpose", value, perm=order)

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 from onnx import NodeProto
 
-from gruserve.conversion.onnx.edit import Editor, attributes, replace_all, slot, title
+from gruserve.conversion.onnx.builder import Builder
+from gruserve.conversion.onnx.edit import attributes, replace_all, slot, title
 from gruserve.errors import Unsupported
 
 USUAL_ACTIVATIONS = {"GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"], "RNN": ["tanh"]}
@@ -27,34 +28,34 @@ class _Activation:
     beta: float = 0.0
 
 
-def make_time_major(editor: Editor, node: NodeProto) -> None:
+def make_time_major(b: Builder, node: NodeProto) -> None:
     if not attributes(node).get("layout"):
         return
     replace_all(node.attribute, [entry for entry in node.attribute if entry.name != "layout"])
     for index in (0, 5, 6):
         if slot(node.input, index):
-            node.input[index] = editor.op("Transpose", node.input[index], perm=[1, 0, 2])
+            node.input[index] = b.transpose(node.input[index], 1, 0, 2)
     for index, name in enumerate(node.output):
         if name:
-            node.output[index] = editor.name("time_major")
-            editor.node("Transpose", [node.output[index]], [name], perm=[1, 0, 2] if index else [2, 0, 1, 3])
+            node.output[index] = b.name("time_major")
+            b.node("Transpose", [node.output[index]], [name], perm=[1, 0, 2] if index else [2, 0, 1, 3])
 
 
-def unfuse(editor: Editor, node: NodeProto, dtype: DTypeLike) -> None:
+def unfuse(b: Builder, node: NodeProto, dtype: DTypeLike) -> None:
     """Leaves `node` with no outputs, for `tidy` to drop."""
-    make_time_major(editor, node)
+    make_time_major(b, node)
     direction = attributes(node).get("direction", "forward")
     backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
     activations = _activations(node, len(backwards))
     each = len(activations) // len(backwards)
     passes = [
-        _Pass(editor, node, dtype, index, activations[index * each : (index + 1) * each]).scan(backward)
+        _Pass(b, node, dtype, index, activations[index * each : (index + 1) * each]).scan(backward)
         for index, backward in enumerate(backwards)
     ]
     for index, name in enumerate(node.output):
         if name:
             axis = 0 if index else 1
-            editor.node("Concat", [editor.unsqueeze(results[index], axis) for results in passes], [name], axis=axis)
+            b.node("Concat", [b.unsqueeze(results[index], axis) for results in passes], [name], axis=axis)
     del node.output[:]
 
 
@@ -74,23 +75,23 @@ def _activations(node: NodeProto, directions: int) -> list[_Activation]:
 class _Pass:
     """One direction of one node."""
 
-    def __init__(self, outer: Editor, node: NodeProto, dtype: DTypeLike, index: int, acts: list[_Activation]) -> None:
+    def __init__(self, outer: Builder, node: NodeProto, dtype: DTypeLike, index: int, acts: list[_Activation]) -> None:
         self.outer, self.body = outer, outer.inner()
         self.node, self.dtype, self.index = node, dtype, index
         self.settings = attributes(node)
         self.units: int = self.settings["hidden_size"]
         self.activations: list[Callable[[str], str]] = [partial(self._activate, each) for each in acts]
         self.width = self.units * {"GRU": 3, "LSTM": 4, "RNN": 1}[node.op_type]
-        self.recurrent = outer.op("Transpose", self._input(2), perm=[1, 0])
+        self.recurrent = outer.transpose(self._input(2), 1, 0)
         self.bias = self._input(3) or outer.constant(np.zeros(2 * self.width), dtype)
-        self.recurrent_bias = outer.slice(self.bias, self.width, 2 * self.width, 0)
+        self.recurrent_bias = outer.slice(self.bias, 0, self.width, 2 * self.width)
 
     def scan(self, backward: bool) -> list[str]:
         """The sequence, then each final state."""
         outer, body, frames = self.outer, self.body, self.node.input[0]
-        projected = outer.op("MatMul", frames, outer.op("Transpose", self._input(1), perm=[1, 0]))
-        scanned = [outer.op("Add", projected, outer.slice(self.bias, 0, self.width, 0))]
-        zeros = outer.op("Expand", outer.constant(0, self.dtype), outer.shape(outer.length(frames, 1), self.units))
+        projected = outer.op("MatMul", frames, outer.transpose(self._input(1), 1, 0))
+        scanned = [outer.op("Add", projected, outer.slice(self.bias, 0, 0, self.width))]
+        zeros = outer.zeros(self.dtype, outer.size(frames, 1), self.units)
         starts = [self._input(index) or zeros for index in ((5, 6) if self.node.op_type == "LSTM" else (5,))]
         before = [body.takes(self.dtype) for _ in starts]
         cells: dict[str, Callable[..., list[str]]] = {"GRU": self._gru, "LSTM": self._lstm, "RNN": self._rnn}
@@ -98,24 +99,20 @@ class _Pass:
         output = after[0]
         if lengths := slot(self.node.input, 4):
             lengths = outer.unsqueeze(outer.cast(lengths, np.int64), 1)
-            count = outer.squeeze(outer.length(frames, 0), 0)
-            positions = outer.op("Range", outer.constant(0), count, outer.constant(1))
-            scanned.append(outer.op("Less", outer.unsqueeze(positions, 1, 2), lengths))
+            scanned.append(outer.op("Less", outer.unsqueeze(outer.arange(outer.size(frames, 0)), 1, 2), lengths))
             is_real = body.takes(np.bool_)
             output = body.op("Where", is_real, output, self._number(0))
             after = [body.op("Where", is_real, new, old) for new, old in zip(after, before, strict=True)]
         for value in (*after, output):
             body.gives(value, self.dtype)
-        *finals, sequence = results = [outer.name("scanned") for _ in range(len(starts) + 1)]
-        outer.node(
-            "Scan", starts + scanned, results, body=body.graph, num_scan_inputs=len(scanned),
-            scan_input_directions=[int(backward)] * len(scanned), scan_output_directions=[int(backward)],
-        ).name = outer.name(f"{self.node.name}/Scan")  # fmt: skip
+        way = [int(backward)] * len(scanned)
+        *ends, sequence = outer.scan(body, starts, scanned, scan_input_directions=way, scan_output_directions=way[:1])
+        outer.graph.node[-1].name = outer.name(f"{self.node.name}/Scan")
         if lengths:
             # As onnxruntime does, an empty row ends with a zero state.
             is_empty = outer.op("Equal", lengths, outer.constant(0))
-            finals = [outer.op("Where", is_empty, outer.constant(0, self.dtype), final) for final in finals]
-        return [sequence, *finals]
+            ends = [outer.op("Where", is_empty, outer.constant(0, self.dtype), end) for end in ends]
+        return [sequence, *ends]
 
     def _input(self, index: int) -> str:
         name = slot(self.node.input, index)
@@ -125,7 +122,7 @@ class _Pass:
         return self.body.constant(value, self.dtype)
 
     def _gate(self, value: str, index: int) -> str:
-        return self.body.slice(value, index * self.units, (index + 1) * self.units, -1)
+        return self.body.slice(value, -1, index * self.units, (index + 1) * self.units)
 
     def _project(self, hidden: str) -> str:
         return self.body.op("Add", self.body.op("MatMul", hidden, self.recurrent), self.recurrent_bias)

@@ -49,7 +49,7 @@ class Distributed(Op, digest_name="Distributed"):
             raise LooksAhead("runs along the sequence within each of its frames")
 
         def reshaped(x: str, leading: str, skipped: int) -> str:
-            return b.op("Reshape", x, b.op("Concat", leading, b.op("Shape", x, start=skipped), axis=0))
+            return b.op("Reshape", x, b.shape(leading, b.op("Shape", x, start=skipped)))
 
         folded = [reshaped(operand.name, b.ints(-1), 2) for operand in operands]
         leading = b.op("Shape", operands[0].name, end=2)

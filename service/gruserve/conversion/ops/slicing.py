@@ -11,7 +11,7 @@ from gruserve.conversion.graph.calls import LayerCall, reads, reads_function
 from gruserve.conversion.graph.core import Op, Value
 from gruserve.conversion.graph.frames import first_index, progress, require_frames_second, streamed, take_frames
 from gruserve.conversion.graph.functions import argument, first_tensor
-from gruserve.conversion.graph.lowering import END, LooksAhead, Lowering, Wire
+from gruserve.conversion.graph.lowering import LooksAhead, Lowering, Wire
 from gruserve.conversion.graph.shapes import (
     BATCH,
     Length,
@@ -23,6 +23,7 @@ from gruserve.conversion.graph.shapes import (
     windowed,
     within_row,
 )
+from gruserve.conversion.onnx.edit import END
 from gruserve.conversion.ops.reshaping import Squeeze, channels_first, expand_dims, move_axis
 from gruserve.errors import Unsupported
 
@@ -97,7 +98,7 @@ class End(Op, digest_name="End"):
         (x,) = operands
         length = streamed(b, x.type.shape[self.axis])
         if length is None or (self.last and length.is_whole):
-            return [b.op("Gather", x.name, b.constant(-self.last, np.int64), axis=self.axis)]
+            return [b.pick(x.name, -self.last, self.axis)]
         require_frames_second(x)
         frames = progress(b, length)
         held = b.state("last" if self.last else "first", x.type.dtype, x.type.shape[2:])

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, compose, helper, numpy_helper
+from onnx import GraphProto, compose, numpy_helper
 
 from gruserve.bundle import Array
 from gruserve.conversion.graph.core import Op
 from gruserve.conversion.graph.frames import present, require_frames_second, streamed
-from gruserve.conversion.graph.lowering import LooksAhead, Lowering, Wire, onnx_type
+from gruserve.conversion.graph.lowering import LooksAhead, Lowering, Wire
 from gruserve.conversion.graph.shapes import BATCH, Dim, TensorType, fixed, same
 from gruserve.errors import Unsupported
 
@@ -28,8 +28,8 @@ class Trace:
         graph = compose.add_prefix_graph(self.graph, f"{b.fresh('traced')}/")
         b.constants |= {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
         for name, value in zip(inputs, graph.input, strict=True):
-            b.nodes.append(helper.make_node("Identity", [name], [value.name], name=value.name))
-        b.nodes.extend(graph.node)
+            b.node("Identity", [name], [value.name])
+        b.graph.node.extend(graph.node)
         return [value.name for value in graph.output]
 
 
@@ -117,16 +117,13 @@ class TracedRecurrence(Op, digest_name="TracedRecurrence"):
         real = present(b, length) if length else None
         rows = b.size(frames.name, 0)
         starts = [wire.name for wire in given] or [_for_rows(b, default, rows) for default in self.defaults]
-        previous = _for_rows(b, np.zeros([1, *map(fixed, self.output.shape[1:])], self.output.dtype), rows)
+        previous = b.zeros(self.output.dtype, rows, *map(fixed, self.output.shape[1:]))
         carried = self._resume(b, starts, is_given=bool(given)) if length else []
         if length and (real or self.when_masked == "previous"):
             carried.append(previous := b.state("last_output", self.output.dtype, self.output.shape[1:]))
         scanned = [frames.name, *filter(None, [mask and mask.name, real])]
-        body = self._body(b, frames.type, real is not None)
-        *finals, sequence = b.multi(
-            "Scan", [*starts, previous, *scanned], len(starts) + 2, body=body, num_scan_inputs=len(scanned),
-            scan_input_axes=[1] * len(scanned), scan_output_axes=[1],
-        )  # fmt: skip
+        body, axes = self._body(b.inner(), frames.type, real is not None), [1] * len(scanned)
+        *finals, sequence = b.scan(body, [*starts, previous], scanned, scan_input_axes=axes, scan_output_axes=[1])
         for name, final in zip(carried, finals, strict=False):
             b.carry(name, final)
         return [sequence, finals[-1], *finals[:-1]]
@@ -151,11 +148,10 @@ class TracedRecurrence(Op, digest_name="TracedRecurrence"):
         starts[:] = [_choose(b, has_started, *pair) for pair in zip(names, starts, self.states, strict=True)]
         return names
 
-    def _body(self, b: Lowering, frames: TensorType, has_padding: bool) -> GraphProto:
-        outer, b.nodes = b.nodes, []
+    def _body(self, b: Lowering, frames: TensorType, has_padding: bool) -> Lowering:
         kinds = [*self.states, self.output]
-        *state, previous = before = [b.fresh("before") for _ in kinds]
-        frame, flags = b.fresh("frame"), [b.fresh("flag") for _ in range(bool(self.when_masked) + has_padding)]
+        *state, previous = before = [b.takes(kind.dtype) for kind in kinds]
+        frame, flags = b.takes(frames.dtype), [b.takes(bool) for _ in range(bool(self.when_masked) + has_padding)]
         output, *following = self.step.lower(b, [frame, *state])
         after = [*following, output]
         if self.when_masked:
@@ -164,11 +160,9 @@ class TracedRecurrence(Op, digest_name="TracedRecurrence"):
             after = [_choose(b, flags[0], *each) for each in zip(after, [*state, instead], kinds, strict=True)]
         if has_padding:
             after = [_choose(b, flags[-1], *each) for each in zip(after, before, kinds, strict=True)]
-        results = [b.op("Identity", name) for name in (*after, after[-1])]
-        nodes, b.nodes = b.nodes, outer
-        dtypes = [kind.dtype for kind in kinds]
-        takes = _declared([*before, frame, *flags], [*dtypes, frames.dtype, *["bool"] * len(flags)])
-        return helper.make_graph(nodes, b.fresh("step"), takes, _declared(results, [*dtypes, dtypes[-1]]))
+        for result, kind in zip([*after, after[-1]], [*kinds, self.output], strict=True):
+            b.gives(result, kind.dtype)
+        return b
 
 
 def _by_row(condition: Array, yes: Array, no: Array) -> Array:
@@ -180,9 +174,4 @@ def _choose(b: Lowering, by_row: str, yes: str, no: str, kind: TensorType) -> st
 
 
 def _for_rows(b: Lowering, row: Array, rows: str) -> str:
-    return b.op("Expand", b.constant(row), b.op("Concat", rows, b.constant(row.shape[1:], np.int64), axis=0))
-
-
-def _declared(names: list[str], dtypes: list[str]) -> list[Any]:
-    pairs = zip(names, dtypes, strict=True)
-    return [helper.make_tensor_value_info(name, onnx_type(dtype), None) for name, dtype in pairs]
+    return b.op("Expand", b.constant(row), b.shape(rows, *row.shape[1:]))

@@ -10,8 +10,9 @@ from gruserve.bundle import Array
 from gruserve.conversion.graph.calls import LayerCall
 from gruserve.conversion.graph.core import Digested
 from gruserve.conversion.graph.frames import streamed, with_history
-from gruserve.conversion.graph.lowering import END, LooksAhead, Lowering, Wire
+from gruserve.conversion.graph.lowering import LooksAhead, Lowering, Wire
 from gruserve.conversion.graph.shapes import BATCH, Dim, Length, TensorType, windowed
+from gruserve.conversion.onnx.edit import END
 from gruserve.errors import Unsupported
 
 MAX_TAPS = 2**16

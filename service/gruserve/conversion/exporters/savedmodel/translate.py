@@ -9,6 +9,7 @@ from onnx import GraphProto, NodeProto, helper, numpy_helper
 from gruserve.conversion.exporters.savedmodel import arithmetic, indexing, windows
 from gruserve.conversion.exporters.savedmodel.node import Node, Value, move_axis
 from gruserve.conversion.onnx import edit
+from gruserve.conversion.onnx.builder import Builder
 from gruserve.conversion.onnx.unfuse import unfuse
 from gruserve.errors import Unsupported
 
@@ -53,11 +54,11 @@ def _translate_node(proto: NodeProto, node: Node, scope: Scope) -> Any:
 
 def _recurrent(proto: NodeProto, node: Node, scope: Scope) -> list[Value]:
     graph = GraphProto(node=[proto])
-    editor = edit.Editor(graph, node.opset, {*scope, *proto.output})
-    graph.node[0].output[:] = [name or editor.name("unused") for name in proto.output]
+    b = Builder(graph, node.opset, {*scope, *proto.output})
+    graph.node[0].output[:] = [name or b.name("unused") for name in proto.output]
     for name in graph.node[0].output:
         graph.output.add(name=name)
-    unfuse(editor, graph.node[0], node[0].dtype.as_numpy_dtype)
+    unfuse(b, graph.node[0], node[0].dtype.as_numpy_dtype)
     edit.tidy(graph)
     return translate(graph, node.opset, [], scope)
 

@@ -18,7 +18,6 @@ from gruserve.bundle import ONNX_GRAPH, Array, Origin, Signature, next_name
 from gruserve.bundle.laws import Predict
 from gruserve.conversion.graph.program import Program, Reference
 from gruserve.conversion.importers.onnx import runtime
-from gruserve.conversion.importers.onnx.file import WEIGHTS, write_model
 from gruserve.conversion.importers.onnx.fit import Fitted, fit
 from gruserve.conversion.importers.onnx.graph_runner import GraphRunner, Source
 from gruserve.conversion.importers.onnx.guards import guard_lookups, guard_recurrent_nodes
@@ -31,6 +30,7 @@ from gruserve.conversion.importers.onnx.ports import (
     declare_ports,
     declared_inputs,
     draw,
+    tensors,
 )
 from gruserve.conversion.importers.onnx.repairs import Opened, open_graph
 from gruserve.conversion.importers.onnx.sandbox import Failed, NeverEnds, Sandbox
@@ -38,6 +38,7 @@ from gruserve.conversion.importers.onnx.state import DoesNotStream, Stateful, li
 from gruserve.conversion.importers.request import Imported, Request
 from gruserve.conversion.importers.user_code import blamed_on
 from gruserve.conversion.onnx import edit
+from gruserve.conversion.onnx.files import WEIGHTS, write_model
 from gruserve.conversion.onnx.runtime import open_session
 from gruserve.errors import Refusal
 
@@ -112,7 +113,6 @@ def _adapt(request: Request, export: Export | None, sandbox: Sandbox) -> Importe
         )
         for port in fitted.inputs
     )
-    outputs, state = (tuple(port.tensor() for port in ports) for ports in (fitted.outputs, stateful.states))
     final, values = _finished(fitted, stateful, opened), runner.values
     if why_not_streaming:
         guard_recurrent_nodes(final, refuse_empty_rows=runner.judge is not None)
@@ -123,7 +123,7 @@ def _adapt(request: Request, export: Export | None, sandbox: Sandbox) -> Importe
 
     choices = repr((export.digest if export else opened.digest, request.inputs, request.outputs, request.state_pairs))
     program = Program(
-        Signature(inputs, outputs, state, why_not_streaming),
+        Signature(inputs, tensors(fitted.outputs), tensors(stateful.states), why_not_streaming),
         opened.layers,
         hashlib.sha256(choices.encode()).hexdigest(),
         opened.weight_count,

@@ -9,6 +9,7 @@ from onnx import ModelProto, NodeProto, numpy_helper
 from gruserve.conversion.importers.onnx.flow import Factor, Flow, Place, Track
 from gruserve.conversion.importers.onnx.recurrences import Recurrence
 from gruserve.conversion.onnx import edit
+from gruserve.conversion.onnx.builder import Builder
 
 _COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 
@@ -16,7 +17,7 @@ _COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 def with_free_sizes(model: ModelProto, flow: Flow, free: Sequence[Place]) -> ModelProto:
     """Only a candidate: the caller has to prove that it gives what `model` gives."""
     model = edit.copy_of(model)
-    rewriter = _SizeRewriter(edit.Editor.of(model), flow, {flow.group(place) for place in free})
+    rewriter = _SizeRewriter(Builder.of(model), flow, {flow.group(place) for place in free})
     recurrences = {node.name: recurrence for node, recurrence in flow.recurrences}
     for node in list(model.graph.node):
         if node.name in recurrences:
@@ -35,8 +36,8 @@ def _pass_on(node: NodeProto, value: str) -> None:
 
 
 class _SizeRewriter:
-    def __init__(self, editor: edit.Editor, flow: Flow, free: set[Place]) -> None:
-        self.editor, self.flow, self.free = editor, flow, free
+    def __init__(self, b: Builder, flow: Flow, free: set[Place]) -> None:
+        self.b, self.flow, self.free = b, flow, free
 
     def _is_free(self, factor: Factor) -> bool:
         return factor.root is not None and self.flow.group(factor.root) in self.free
@@ -45,9 +46,9 @@ class _SizeRewriter:
         varying = [factor.like for factor in track if factor.like and self._is_free(factor)]
         if not varying:
             return size
-        length = self.editor.constant([math.prod(factor.size for factor in track if not self._is_free(factor))])
+        length = self.b.constant([math.prod(factor.size for factor in track if not self._is_free(factor))])
         for place in varying:
-            length = self.editor.op("Mul", length, self.editor.length(*place))
+            length = self.b.op("Mul", length, self.b.size(*place))
         return length
 
     def reshape(self, node: NodeProto) -> None:
@@ -55,49 +56,49 @@ class _SizeRewriter:
         counts = [sum(map(self._is_free, sum(each, ()))) for each in (self.flow.of(node.input[0]), tracks)]
         if not counts[0] == counts[1] > 0:
             return
-        editor, before = self.editor, self.flow.of(node.input[0])
+        b, before = self.b, self.flow.of(node.input[0])
         lengths = list(map(self._length, tracks, shape))
         alone = [t for t in tracks if len(t) == 1 and t[0].size == 1 and self._is_free(t[0]) and t in before]
         if not alone:
-            node.input[1] = editor.shape(*lengths)
+            node.input[1] = b.shape(*lengths)
             return
         # An axis of length 1 may have changed places, which only a Transpose can do for a longer one.
-        axis, source = tracks.index(alone[0]), editor.move_axis(node.input[0], len(before), before.index(alone[0]), 0)
-        reshaped = editor.op("Reshape", source, editor.shape(lengths.pop(axis), *lengths))
-        _pass_on(node, editor.move_axis(reshaped, len(shape), 0, axis))
+        axis, source = tracks.index(alone[0]), b.move_axis(node.input[0], len(before), before.index(alone[0]), 0)
+        reshaped = b.op("Reshape", source, b.shape(lengths.pop(axis), *lengths))
+        _pass_on(node, b.move_axis(reshaped, len(shape), 0, axis))
 
     def squeeze(self, node: NodeProto) -> None:
         """With no axes named, it would also drop a batch of one row."""
         if axes := [axis for axis, size in enumerate(self.flow.shape(node.input[0])) if size == 1]:
-            _pass_on(node, self.editor.squeeze(node.input[0], *axes))
+            _pass_on(node, self.b.squeeze(node.input[0], *axes))
 
     def recurrence(self, node: NodeProto, recurrence: Recurrence) -> None:
-        editor, flow, sequence = self.editor, self.flow, recurrence.sequences[0]
+        b, flow, sequence = self.b, self.flow, recurrence.sequences[0]
         frames, rows = (*flow.shape(sequence), 0)[:2]
         axis = recurrence.state_batch_axis
         for index, _ in recurrence.carried:
             start = edit.slot(node.input, index)
             shape = flow.shape(start)
             if start not in flow.data and shape[axis : axis + 1] == (rows,):
-                lengths = (editor.length(sequence, 1) if at == axis else size for at, size in enumerate(shape))
-                one_row = editor.slice(start, 0, 1, axis)
+                lengths = (b.size(sequence, 1) if at == axis else size for at, size in enumerate(shape))
+                one_row = b.slice(start, axis, 0, 1)
                 if flow.trace[start].fill is not None:
-                    one_row = editor.constant(flow.trace[start].fill, flow.trace[start].dtype)
-                node.input[index] = editor.op("Expand", one_row, editor.shape(*lengths))
+                    one_row = b.constant(flow.trace[start].fill, flow.trace[start].dtype)
+                node.input[index] = b.op("Expand", one_row, b.shape(*lengths))
         if recurrence.fused:
             lengths_name = edit.slot(node.input, 4)
             if lengths_name and lengths_name not in flow.data and flow.trace[lengths_name].fill == frames:
                 node.input[4] = ""
         elif node.op_type == "Loop" and any(map(self._is_free, flow.of(sequence)[0])):
-            self._trip_count(node, frames, editor.length(sequence, 0))
+            self._trip_count(node, frames, b.size(sequence, 0))
 
     def _trip_count(self, node: NodeProto, frames: int, length: str) -> None:
-        editor, flow, body = self.editor, self.flow, edit.subgraphs(node)[0]
+        b, flow, body = self.b, self.flow, edit.subgraphs(node)[0]
 
         def counted(name: str, value: np.ndarray | None) -> str:
             if value is None or value.ndim > 1 or value.size != 1 or value.item() != frames:
                 return name
-            return editor.cast(length if value.ndim else editor.squeeze(length, 0), value.dtype)
+            return b.cast(length if value.ndim else b.squeeze(length, 0), value.dtype)
 
         values = {name: seen.value for name, seen in flow.trace.items() if name not in flow.sized}
         node.input[:] = [counted(name, values.get(name)) for name in node.input]

@@ -6,14 +6,15 @@ import numpy as np
 from onnx import ModelProto
 
 from gruserve.conversion.importers.onnx.ports import KEEP_ALL_VALUES, Port, holding_values_of, lookups
-from gruserve.conversion.onnx.edit import END, FUSED, Editor, all_graphs, slot, tidy
+from gruserve.conversion.onnx.builder import Builder
+from gruserve.conversion.onnx.edit import END, FUSED, all_graphs, slot, tidy
 
 _KEEP_SOME_VALUES = (*KEEP_ALL_VALUES, "Slice", "Gather", "Split")
 
 
 def guard_lookups(model: ModelProto, ports: Sequence[Port]) -> None:
     """Gather takes -1 for the last row. Where ids are only part of an input, no vocabulary can keep that out."""
-    editor = Editor.of(model)
+    editor = Builder.of(model)
     unchecked = {port.name for port in ports if port.vocabulary is None}
     reached = holding_values_of(model.graph, unchecked, _KEEP_SOME_VALUES)
     for node, _ in list(lookups(model.graph)):
@@ -25,7 +26,7 @@ def guard_lookups(model: ModelProto, ports: Sequence[Port]) -> None:
 
 def guard_recurrent_nodes(model: ModelProto, refuse_empty_rows: bool) -> None:
     """An empty sequence aborts onnxruntime. A length of zero gives zeros, where PyTorch raises an error."""
-    outermost = Editor.of(model)
+    outermost = Builder.of(model)
     for graph in reversed(list(all_graphs(model.graph))):
         editor = outermost.at(graph)
         for node in [node for node in graph.node if node.op_type in FUSED]:
@@ -35,5 +36,5 @@ def guard_recurrent_nodes(model: ModelProto, refuse_empty_rows: bool) -> None:
         tidy(graph)
 
 
-def _zero_to(editor: Editor, numbers: str, replacement: int) -> str:
+def _zero_to(editor: Builder, numbers: str, replacement: int) -> str:
     return editor.op("Where", editor.op("Equal", numbers, editor.constant(0)), editor.constant(replacement), numbers)

@@ -6,6 +6,7 @@ from onnx import NodeProto
 
 from gruserve.conversion.importers.onnx.flow import Flow, Place
 from gruserve.conversion.onnx import edit
+from gruserve.conversion.onnx.builder import Builder
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,11 @@ def frames_dropped(flow: Flow, node: NodeProto, time: list[Place]) -> int:
     return dropped if starts == [0] and ends == [-dropped] else 0
 
 
-def put_history_first(editor: edit.Editor, node: NodeProto, padding: LeftPadding, history: str) -> str:
+def put_history_first(b: Builder, node: NodeProto, padding: LeftPadding, history: str) -> str:
     """Returns the history for the next step."""
-    node.input[0] = editor.op("Concat", history, node.input[0], axis=padding.time_axis)
+    node.input[0] = b.op("Concat", history, node.input[0], axis=padding.time_axis)
     if node.op_type == "Pad":
-        node.input[1] = editor.constant(padding.pads)
+        node.input[1] = b.constant(padding.pads)
     else:
         next(entry for entry in node.attribute if entry.name == "pads").ints[:] = padding.pads
-    return editor.slice(node.input[0], -padding.frames, edit.END, padding.time_axis)
+    return b.slice(node.input[0], padding.time_axis, -padding.frames)

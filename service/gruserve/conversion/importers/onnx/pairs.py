@@ -15,6 +15,7 @@ from gruserve.conversion.importers.onnx.ports import BATCH, TIME, Port, declare_
 from gruserve.conversion.importers.onnx.state import DoesNotStream, Stateful, add_state, check_streams
 from gruserve.conversion.importers.onnx.wrap import Along, scanned
 from gruserve.conversion.onnx import edit
+from gruserve.conversion.onnx.builder import Builder
 from gruserve.errors import Refusal
 
 _CLOCK = f"{TIME}0"
@@ -85,17 +86,17 @@ def _check_names(model: ModelProto, pairs: Sequence[tuple[str, str]]) -> None:
 
 def _as_states(fitted: Fitted, carried: Sequence[tuple[Port, Port]]) -> Stateful:
     model = edit.copy_of(fitted.model)
-    editor = edit.Editor.of(model)
-    inside = {port.name: editor.name("carried") for pair in carried for port in pair}
+    b = Builder.of(model)
+    inside = {port.name: b.name("carried") for pair in carried for port in pair}
     edit.rename(model.graph, inside)
     declare_ports(model.graph.input, fitted.inputs)
     declare_ports(model.graph.output, fitted.outputs)
-    editor, states = edit.Editor.of(model), []
+    b, states = Builder.of(model), []
     for taken, given in carried:
         axis, rank = taken.dims.index(BATCH), len(taken.dims)
-        state = add_state(editor, taken.name, taken.dtype, [dim for dim in taken.dims if isinstance(dim, int)])
-        editor.node("Identity", [editor.move_axis(state.name, rank, 0, axis)], [inside[taken.name]])
-        editor.node("Identity", [editor.move_axis(inside[given.name], rank, axis, 0)], [next_name(state.name)])
+        state = add_state(b, taken.name, taken.dtype, [dim for dim in taken.dims if isinstance(dim, int)])
+        b.node("Identity", [b.move_axis(state.name, rank, 0, axis)], [inside[taken.name]])
+        b.node("Identity", [b.move_axis(inside[given.name], rank, axis, 0)], [next_name(state.name)])
         states.append(state)
     edit.tidy(model.graph)
     return Stateful(model, states)
@@ -103,10 +104,10 @@ def _as_states(fitted: Fitted, carried: Sequence[tuple[Port, Port]]) -> Stateful
 
 def _starting_from_zeros(stateful: Stateful, fitted: Fitted) -> ModelProto:
     model = edit.copy_of(stateful.model)
-    editor, first = edit.Editor.of(model), fitted.inputs[0]
-    rows = editor.length(first.name, first.dims.index(BATCH))
+    b, first = Builder.of(model), fitted.inputs[0]
+    rows = b.size(first.name, first.dims.index(BATCH))
     for state in stateful.states:
-        editor.node("Expand", [editor.constant(0, state.dtype), editor.shape(rows, *state.dims[1:])], [state.name])
+        b.node("Expand", [b.constant(0, state.dtype), b.shape(rows, *state.dims[1:])], [state.name])
     declare_ports(model.graph.input, fitted.inputs)
     declare_ports(model.graph.output, fitted.outputs)
     edit.tidy(model.graph)

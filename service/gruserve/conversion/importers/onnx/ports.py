@@ -59,6 +59,10 @@ class Port:
         )
 
 
+def tensors(ports: Sequence[Port]) -> tuple[Tensor, ...]:
+    return tuple(port.tensor() for port in ports)
+
+
 def refuse_dtype(name: str, dtype: str, option: str) -> None:
     if dtype not in get_args(Dtype):
         raise Refusal(f"{name!r} is of type {dtype}, not a tensor of numbers; cut the graph at one with {option}")

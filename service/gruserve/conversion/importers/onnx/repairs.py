@@ -9,9 +9,10 @@ import onnx
 from onnx import GraphProto, ModelProto, TensorProto, inliner, numpy_helper, shape_inference, version_converter
 
 from gruserve.bundle import Layer
-from gruserve.conversion.importers.onnx.file import count_weights, digest_of, read_model, set_weights_aside
 from gruserve.conversion.importers.onnx.layers import describe_layers
 from gruserve.conversion.onnx import edit
+from gruserve.conversion.onnx.builder import Builder
+from gruserve.conversion.onnx.files import count_weights, digest_of, read_model, set_weights_aside
 from gruserve.conversion.onnx.runtime import newest_versions
 from gruserve.conversion.onnx.unfuse import make_time_major, unfuse
 from gruserve.errors import Refusal
@@ -57,7 +58,7 @@ def open_graph(file: Path, scratch: Path, inputs: tuple[str, ...], outputs: tupl
     _name_recurrent_nodes(model)
     types = _element_types(model)
     layers = describe_layers(model.graph, types)
-    _mend_recurrent_nodes(edit.Editor.of(model), types)
+    _mend_recurrent_nodes(Builder.of(model), types)
     _forget_shapes(model.graph)
     return Opened(original, model.SerializeToString(), digest, weight_count, producer, layers)
 
@@ -100,9 +101,9 @@ def _cut(model: ModelProto, inputs: tuple[str, ...], outputs: tuple[str, ...]) -
         edit.replace_all(graph.output, chosen)
     others = [value for value in graph.input if value.name not in inputs]
     edit.replace_all(graph.input, [known[name] for name in dict.fromkeys(inputs)] + others)
-    editor = edit.Editor.of(model)
+    b = Builder.of(model)
     for node in graph.node:
-        node.output[:] = [editor.name("cut") if name in inputs else name for name in node.output]
+        node.output[:] = [b.name("cut") if name in inputs else name for name in node.output]
     edit.tidy(graph)
     used = {name for node in graph.node for name in edit.reads(node)} | {value.name for value in graph.output}
     edit.replace_all(graph.input, [value for value in graph.input if value.name in used or value.name in inputs])
@@ -141,10 +142,10 @@ def _in_supported_versions(model: ModelProto) -> ModelProto:
 
 
 def _name_recurrent_nodes(model: ModelProto) -> None:
-    editor, used = edit.Editor.of(model), set()
+    b, used = Builder.of(model), set()
     for node in edit.all_nodes(model.graph):
         if node.name in used or (not node.name and node.op_type in (*edit.FUSED, "Loop", "Scan")):
-            node.name = editor.name(node.name or node.op_type.lower())
+            node.name = b.name(node.name or node.op_type.lower())
         if node.name:
             used.add(node.name)
 
@@ -157,15 +158,15 @@ def _element_types(model: ModelProto) -> dict[str, int]:
     return types
 
 
-def _mend_recurrent_nodes(editor: edit.Editor, types: dict[str, int]) -> None:
-    for node in list(editor.graph.node):
+def _mend_recurrent_nodes(b: Builder, types: dict[str, int]) -> None:
+    for node in list(b.graph.node):
         for inner in edit.subgraphs(node):
-            _mend_recurrent_nodes(editor.at(inner), types)
+            _mend_recurrent_nodes(b.at(inner), types)
         if node.op_type in edit.FUSED:
-            make_time_major(editor, node)
+            make_time_major(b, node)
             if types.get(node.input[1]) == TensorProto.DOUBLE:
-                unfuse(editor, node, np.float64)
-    edit.tidy(editor.graph)
+                unfuse(b, node, np.float64)
+    edit.tidy(b.graph)
 
 
 def _forget_shapes(graph: GraphProto) -> None:

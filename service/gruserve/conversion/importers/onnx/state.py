@@ -16,10 +16,11 @@ from gruserve.conversion.importers.onnx.fit import Fitted
 from gruserve.conversion.importers.onnx.flow import Flow, Use
 from gruserve.conversion.importers.onnx.graph_runner import GraphRunner, agree
 from gruserve.conversion.importers.onnx.history import LeftPadding, left_padding, put_history_first
-from gruserve.conversion.importers.onnx.ports import BATCH, TIME, Port, Sizes
+from gruserve.conversion.importers.onnx.ports import BATCH, TIME, Port, Sizes, tensors
 from gruserve.conversion.importers.onnx.recurrences import Recurrence
 from gruserve.conversion.importers.onnx.sandbox import Failed
 from gruserve.conversion.onnx import edit
+from gruserve.conversion.onnx.builder import Builder
 
 # Single frames, short steps and a long one, so that history and positions both show.
 _CUTS = (0, 1, 3, 4, 5, 12, 45, 46, 131)
@@ -77,25 +78,25 @@ def _sizes(fitted: Fitted, frames: int) -> Sizes:
     return fitted.sizes | dict.fromkeys(fitted.clocks, frames) | {BATCH: _ROWS}
 
 
-def add_state(editor: edit.Editor, stem: str, dtype: np.dtype[np.generic], shape: Sequence[int]) -> Port:
+def add_state(b: Builder, stem: str, dtype: np.dtype[np.generic], shape: Sequence[int]) -> Port:
     """The caller makes the tensor NAME_next."""
-    name = editor.name(stem)
-    while editor.name(next_name(name)) != next_name(name):
-        name = editor.name(stem)
-    editor.graph.input.append(edit.declare(name, dtype, [BATCH, *shape]))
-    editor.graph.output.append(edit.declare(next_name(name), dtype, [BATCH, *shape]))
+    name = b.name(stem)
+    while b.name(next_name(name)) != next_name(name):
+        name = b.name(stem)
+    b.graph.input.append(edit.declare(name, dtype, [BATCH, *shape]))
+    b.graph.output.append(edit.declare(next_name(name), dtype, [BATCH, *shape]))
     return Port(name, dtype, (BATCH, *shape))
 
 
 class _Lifter:
     def __init__(self, model: ModelProto, flow: Flow, inputs: Sequence[Port]) -> None:
-        self.model, self.flow, self.editor = model, flow, edit.Editor.of(model)
+        self.model, self.flow, self.b = model, flow, Builder.of(model)
         self.batch = {flow.group(place) for place in places_of(inputs, BATCH)}
         self.states: list[Port] = []
         self._started: str | None = None
 
     def lift(self, node: NodeProto, recurrence: Recurrence, stem: str) -> None:
-        editor, flow, axis = self.editor, self.flow, recurrence.state_batch_axis
+        b, flow, axis = self.b, self.flow, recurrence.state_batch_axis
         rows = flow.of(recurrence.sequences[0])[1:2]
         if not rows or not rows[0] or not self.batch.intersection(flow.groups(rows[0][:1])):
             raise DoesNotStream(f"the rows of {edit.title(node)} are not those of the batch")
@@ -111,50 +112,47 @@ class _Lifter:
                 raise DoesNotStream(f"{edit.title(node)} carries a value that has no batch axis")
             # Several of the node's rows may belong to one of the batch, as when it runs once for each frequency.
             own = (row_count // _ROWS,) * (row_count > _ROWS) + shape[axis + 1 :]
-            state = add_state(editor, f"{stem}_{'hc'[number] if recurrence.fused else number}", dtype, own)
+            state = add_state(b, f"{stem}_{'hc'[number] if recurrence.fused else number}", dtype, own)
             self.states.append(state)
-            inner = editor.constant([*shape[:axis], -1, *shape[axis + 1 :]])
+            inner = b.constant([*shape[:axis], -1, *shape[axis + 1 :]])
             value = state.name
             if start and (start in flow.data or flow.trace[start].fill != 0):
-                first = editor.op("Reshape", start, editor.constant([-1, *own]))
+                first = b.op("Reshape", start, b.constant([-1, *own]))
                 value = self._choose(value, first, dtype, len(own))
-            edit.set_slot(node.input, taken, editor.op("Reshape", value, inner))
+            edit.set_slot(node.input, taken, b.op("Reshape", value, inner))
             if not edit.slot(node.output, given):
-                edit.set_slot(node.output, given, editor.name("final"))
-            editor.node("Reshape", [node.output[given], editor.constant([-1, *own])], [next_name(state.name)])
+                edit.set_slot(node.output, given, b.name("final"))
+            b.node("Reshape", [node.output[given], b.constant([-1, *own])], [next_name(state.name)])
 
     def lift_history(self, node: NodeProto, padding: LeftPadding, stem: str) -> None:
-        editor, flow, frames = self.editor, self.flow, node.input[0]
+        b, flow, frames = self.b, self.flow, node.input[0]
         shape = list(flow.shape(frames))
         rows = [at for at, track in enumerate(flow.of(frames)) if self.batch.intersection(flow.groups(track))]
         if not rows or shape[rows[0]] != _ROWS:
             raise DoesNotStream(f"the rows of {edit.title(node)} are not those of the batch")
         shape[padding.time_axis] = padding.frames
-        state = add_state(editor, stem, flow.trace[frames].dtype, shape[: rows[0]] + shape[rows[0] + 1 :])
+        state = add_state(b, stem, flow.trace[frames].dtype, shape[: rows[0]] + shape[rows[0] + 1 :])
         self.states.append(state)
-        after = put_history_first(editor, node, padding, editor.move_axis(state.name, len(shape), 0, rows[0]))
-        editor.node("Identity", [editor.move_axis(after, len(shape), rows[0], 0)], [next_name(state.name)])
+        after = put_history_first(b, node, padding, b.move_axis(state.name, len(shape), 0, rows[0]))
+        b.node("Identity", [b.move_axis(after, len(shape), rows[0], 0)], [next_name(state.name)])
 
     def _choose(self, carried: str, first: str, dtype: np.dtype[np.generic], rank: int) -> str:
         """The graph's own initial state serves until a row has started."""
-        editor = self.editor
+        b = self.b
         if self._started is None:
-            flag = add_state(editor, "started", np.dtype(np.float32), [1])
+            flag = add_state(b, "started", np.dtype(np.float32), [1])
             self.states.append(flag)
-            editor.node("Max", [flag.name, editor.constant(1, np.float32)], [next_name(flag.name)])
-            self._started = editor.op("Greater", flag.name, editor.constant(0, np.float32))
-        started = editor.op("Reshape", self._started, editor.constant([-1] + [1] * rank))
-        if dtype.kind == "b":
-            carried, first = editor.cast(carried, np.int32), editor.cast(first, np.int32)
-            return editor.cast(editor.op("Where", started, carried, first), dtype)
-        return editor.op("Where", started, carried, first)
+            b.node("Max", [flag.name, b.constant(1, np.float32)], [next_name(flag.name)])
+            self._started = b.op("Greater", flag.name, b.constant(0, np.float32))
+        started = b.op("Reshape", self._started, b.constant([-1] + [1] * rank))
+        return b.where(started, carried, first, dtype)
 
 
 def check_streams(runner: GraphRunner, fitted: Fitted, stateful: Stateful, hint: str = "") -> None:
     """After every step, the outputs must be those of one call of the unlifted graph on all the frames so far."""
     inputs = runner.draw(fitted.inputs, _sizes(fitted, _CUTS[-1]))
-    sides = (tuple(port.tensor() for port in ports) for ports in (fitted.inputs, fitted.outputs, stateful.states))
-    steps = Runs(Signature(*sides), partial(runner.run, stateful.model)).stepwise(list(inputs.values()), _CUTS)
+    signature = Signature(tensors(fitted.inputs), tensors(fitted.outputs), tensors(stateful.states))
+    steps = Runs(signature, partial(runner.run, stateful.model)).stepwise(list(inputs.values()), _CUTS)
     for start, end in pairwise(_CUTS):
         try:
             frames, so_far = next(steps)

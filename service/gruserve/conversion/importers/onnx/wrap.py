@@ -7,6 +7,7 @@ from onnx import ModelProto
 
 from gruserve.conversion.importers.onnx.ports import Port
 from gruserve.conversion.onnx import edit
+from gruserve.conversion.onnx.builder import Builder
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ def scanned(
 ) -> ModelProto:
     """Inputs and outputs keep their names and order, but not their declared shapes."""
     wrapped = edit.copy_of(model)
-    graph, outer = wrapped.graph, edit.Editor.of(wrapped)
+    graph, outer = wrapped.graph, Builder.of(wrapped)
     body = outer.inner()
     inside = {value.name: outer.name("inner") for value in (*graph.input, *graph.output)}
     body.graph.node.extend(graph.node)

@@ -12,7 +12,6 @@ from gruserve.conversion.importers.keras.stored import Stored
 from gruserve.conversion.importers.keras.topology import is_subclassed, read_network
 from gruserve.conversion.importers.request import Imported, Request
 from gruserve.conversion.importers.tensorflow.checkpoint import read_variables
-from gruserve.conversion.importers.tensorflow_graphs.importer import import_bare_saved_model
 from gruserve.errors import Refusal
 
 MAX_PROTO_BYTES = 2**31 - 1
@@ -38,6 +37,8 @@ def read_saved_model(request: Request) -> Stored | Imported:
 
 
 def _import_graph(request: Request, lacking: str | None) -> Imported:
+    from gruserve.conversion.importers.tensorflow_graphs.importer import import_bare_saved_model
+
     try:
         return import_bare_saved_model(request)
     except Refusal as refusal:

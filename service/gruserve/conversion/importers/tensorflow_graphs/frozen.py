@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from gruserve.bundle import Array
-from gruserve.conversion.importers.onnx.file import MAX_BYTES
 from gruserve.conversion.importers.onnx.graph_runner import Source
 from gruserve.conversion.importers.tensorflow_graphs.screening import (
     ancestors,
@@ -15,6 +14,7 @@ from gruserve.conversion.importers.tensorflow_graphs.screening import (
     refuse_side_effects,
 )
 from gruserve.conversion.importers.tensorflow_graphs.to_onnx import first_line
+from gruserve.conversion.onnx.files import MAX_BYTES
 from gruserve.errors import Refusal
 
 _NEVER_OUTPUTS = ("Const", "NoOp", "Placeholder", "PlaceholderWithDefault", "Assert", "Exit", "Switch", "Assign")

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
-from onnx import helper
 
 from gruserve.bundle import Array
 from gruserve.conversion.graph.core import Op
 from gruserve.conversion.graph.frames import present, streamed, take_frames
 from gruserve.conversion.graph.keras_form import call_with_weights
-from gruserve.conversion.graph.lowering import Lowering, Wire, onnx_type
+from gruserve.conversion.graph.lowering import Lowering, Wire
 from gruserve.conversion.graph.shapes import BATCH, Dim, TensorType, expect, same, within_row
 from gruserve.conversion.ops.recurrent.cell import Cell
 from gruserve.errors import Unsupported
@@ -74,7 +73,8 @@ class Recurrent(Op, digest_name="Recurrent"):
         if started:
             starts = [b.op("Where", started, own, given.name) for own, given in zip(carried, initial, strict=True)]
         else:
-            starts = carried or [given.name for given in initial] or [self._zeros(b, x)] * len(cell.state_roles)
+            starts = carried or [given.name for given in initial]
+            starts = starts or [b.zeros(cell.dtype, b.size(x.name, 0), cell.units)] * len(cell.state_roles)
 
         if real is None:
             sequence, ends = self._run(b, x.name, starts)
@@ -90,10 +90,6 @@ class Recurrent(Op, digest_name="Recurrent"):
         if started:
             b.carry(started, b.op("Or", started, has_frames))
         return [sequence, last, *ends]
-
-    def _zeros(self, b: Lowering, x: Wire) -> str:
-        shape = b.op("Concat", b.size(x.name, 0), b.ints(self.cell.units), axis=0)
-        return b.op("Expand", b.constant(0, self.cell.dtype), shape)
 
     def _run_real_frames(
         self, b: Lowering, x: str, real: str, starts: list[str], before: str
@@ -124,23 +120,17 @@ class Recurrent(Op, digest_name="Recurrent"):
         return b.squeeze(outputs, 1), [b.squeeze(end, 0) for end in ends]
 
     def _scanned(self, b: Lowering, x: str, starts: list[str], lengths: str | None) -> tuple[str, list[str]]:
-        cell = self.cell
+        cell, body = self.cell, b.inner()
         scanned = [b.op("Add", b.op("MatMul", x, b.constant(cell.kernel)), b.constant(cell.bias))]
+        states = [body.takes(cell.dtype) for _ in starts]
+        stepped = cell.lower_step(body, body.takes(cell.dtype), states)
         if lengths:
             scanned.append(b.op("Less", b.unsqueeze(b.arange(b.size(x, 0)), 1, 2), lengths))
-        with b.subgraph() as nodes:
-            states, frame = [b.fresh("state") for _ in starts], [b.fresh("frame") for _ in scanned]
-            stepped = cell.lower_step(b, frame[0], states)
-            if lengths:
-                stepped = [b.op("Where", frame[1], new, old) for new, old in zip(stepped, states, strict=True)]
-            results = [b.op("Identity", name) for name in (*stepped, stepped[0])]
-
-        def declared(name: str) -> Any:
-            dtype = "bool" if name in frame[1:] else cell.dtype
-            return helper.make_tensor_value_info(name, onnx_type(dtype), [None, None])
-
-        body = helper.make_graph(nodes, b.fresh("step"), [*map(declared, states + frame)], [*map(declared, results)])
-        *ends, outputs = b.multi("Scan", starts + scanned, len(results), body=body, num_scan_inputs=len(scanned))
+            is_real = body.takes(bool)
+            stepped = [body.op("Where", is_real, new, old) for new, old in zip(stepped, states, strict=True)]
+        for result in (*stepped, stepped[0]):
+            body.gives(result, cell.dtype)
+        *ends, outputs = b.scan(body, starts, scanned)
         return outputs, ends
 
     def to_keras(self, keras: Any, *operands: Any) -> list[Any]:

@@ -9,6 +9,7 @@ import h5py
 import numpy as np
 import pytest
 
+from tests.support.paths import ROOT
 from tests.support.samples import (
     ARCHIVE,
     CHECKPOINTS,
@@ -179,7 +180,7 @@ def test_stored_code_is_refused_by_name_with_no_framework_loaded(tmp_path):
         "print(refusal_of(HDF5, pathlib.Path(sys.argv[1])), {'this', 'keras', 'tensorflow'} & set(sys.modules))"
     )
     command = [sys.executable, "-c", script, write_json(tmp_path / "lambda.json", entry)]
-    said = subprocess.run(command, capture_output=True, text=True, cwd=CHECKPOINTS.parents[1]).stdout
+    said = subprocess.run(command, capture_output=True, text=True, cwd=ROOT).stdout
     assert "'square' (Lambda)" in said
     assert "--custom-objects" in said
     assert said.endswith("set()\n")

@@ -6,6 +6,7 @@ from gruserve.conversion.importers.onnx.adapt import adapt
 from gruserve.conversion.importers.onnx.sandbox import Sandbox
 from gruserve.conversion.importers.request import Request
 from gruserve.conversion.onnx import edit as onnx_edit
+from gruserve.conversion.onnx.builder import Builder
 from gruserve.conversion.onnx.unfuse import unfuse
 from gruserve.errors import Refusal
 from tests.conversion.graphs import ENCODER, GRU, assert_same, graph, random, run_onnx
@@ -71,7 +72,7 @@ def test_a_scan_gives_what_onnxruntimes_fused_node_gives(op, gates, settings):
     )  # fmt: skip
     arrays = [random(6, 4, 3), np.int32([6, 2, 0, 1])]
     wanted = run_onnx(model, *arrays)
-    unfuse(onnx_edit.Editor.of(model), model.graph.node[0], np.float32)
+    unfuse(Builder.of(model), model.graph.node[0], np.float32)
     onnx_edit.tidy(model.graph)
     assert op not in {node.op_type for node in model.graph.node}
     assert_same(run_onnx(model, *arrays), wanted)
