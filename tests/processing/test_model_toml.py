@@ -8,7 +8,7 @@ import pytest
 from gruserve.bundle import Signature, Tensor
 from gruserve.bundle.processing import Processing
 from gruserve.errors import Refusal
-from gruserve.processing.model_toml import Options, processing_files, read_model_toml
+from gruserve.processing.model_toml import ConvertTable, processing_files, read_model_toml
 from tests.processing.building import SENSORS, WORDS, processing, signature
 
 FULL = """window = 24
@@ -115,8 +115,8 @@ def test_conversion_options_come_with_absolute_paths(tmp_path):
     (tmp_path / "m.py").touch()
     text = "[convert]\narchitecture = 'm.py:build'\ncustom_objects = 'm.py'\ninputs = 'a:0'\nstate = {h = 'h2'}"
     (tmp_path / "model.toml").write_text(text)
-    options = read_model_toml(tmp_path / "w.pt", allow_code=True).options
-    assert options == Options(f"{tmp_path / 'm.py'}:build", tmp_path / "m.py", ("a:0",), (), (("h", "h2"),))
+    table = read_model_toml(tmp_path / "w.pt", allow_code=True).convert
+    assert table == ConvertTable(f"{tmp_path / 'm.py'}:build", str(tmp_path / "m.py"), "a:0", (), {"h": "h2"})
 
 
 def test_each_checkpoint_of_a_folder_finds_its_own_file(tmp_path):

@@ -4,7 +4,10 @@ import string
 
 import pytest
 
-from gruserve.processing.text import TokenizerEncoder, keras_tokenizer, text_vectorizer, vectorize
+from gruserve.bundle.processing import InputProcessing, Processing
+from gruserve.processing.processor import Processor
+from gruserve.processing.text import TokenizerEncoder, keras_tokenizer, text_vectorizer
+from tests.processing.building import WORDS
 
 pytestmark = pytest.mark.tensorflow
 
@@ -69,4 +72,5 @@ def test_a_vectorizer_gives_the_ids_of_keras(package, options):
     known = {token.decode() for row in tokens.numpy() for token in row} - {"", "[UNK]"}
     layer.set_vocabulary(sorted(known)[: options.get("max_tokens", 10**6) - 2])
     ours = text_vectorizer(json.loads(json.dumps(layer.get_config())), layer.get_vocabulary())
-    assert vectorize(ours, rows) == layer(tf.constant(rows)).numpy().tolist()
+    processor = Processor(WORDS, Processing(inputs=(InputProcessing("x", vectorizer=ours),)))
+    assert processor.decode("x", rows, batched=True) == layer(tf.constant(rows)).numpy().tolist()

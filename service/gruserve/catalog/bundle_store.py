@@ -11,12 +11,12 @@ Everything appears by one rename, so no reader sees half of it, and any number o
 import contextlib
 import hashlib
 import logging
-import re
 import shutil
 import tempfile
 import time
 import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -34,10 +34,35 @@ LOCK_PATIENCE_S = 120
 log = logging.getLogger("gruserve.engine")
 
 
-class Pointer(msgspec.Struct, omit_defaults=True):
+class Target(msgspec.Struct, omit_defaults=True):
     format_version: Literal[1]
     bundle: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]+(-[0-9a-f]+)?\Z")]
     has_model_toml: bool = False
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A file that names one of the store's bundles."""
+
+    store: "BundleStore"
+    file: Path
+
+    def read(self) -> Target | None:
+        try:
+            return msgspec.json.decode(self.file.read_bytes(), type=Target)
+        except (OSError, ValueError, msgspec.DecodeError):
+            return None
+
+    def follow(self) -> Path | None:
+        target = self.read()
+        return folder if target and (folder := self.store.root / target.bundle).is_dir() else None
+
+    def point_to(self, bundle: Path, has_model_toml: bool = False) -> None:
+        if self.read() != (target := Target(1, bundle.name, has_model_toml)):
+            self.file.parent.mkdir(exist_ok=True)
+            with self.store.staging() as draft:
+                draft.write_bytes(msgspec.json.encode(target))
+                draft.replace(self.file)
 
 
 class BundleStore:
@@ -63,7 +88,7 @@ class BundleStore:
             yield Path(folder, "staged")
 
     @contextlib.contextmanager
-    def turn(self, source_digest: str) -> Iterator[None]:
+    def conversion_lock(self, source_digest: str) -> Iterator[None]:
         """Spares workers and replicas from converting the same files at once. Nothing is wrong if they do."""
         with contextlib.ExitStack() as held:
             with contextlib.suppress(OSError, NotImplementedError):
@@ -71,56 +96,28 @@ class BundleStore:
                 held.enter_context(lock)
             yield
 
-    def keep(self, staged: Path, version: str, source_digest: str) -> Path:
+    def keep(self, staged: Path, version: str) -> Path:
         content = _digest_of_folder(staged)
-        first, other = self.root / version, self.root / f"{version}-{content[:16]}"
-        if _move_in(staged, first, content):
-            kept = first
-        else:
-            kept = other
-            if not _move_in(staged, other, content):
-                # Its content no longer matches its name.
-                shutil.rmtree(other)
-                staged.rename(other)
-        self._point(self.root / ".sources" / source_digest, kept)
-        return kept
+        for kept in (self.root / version, self.root / f"{version}-{content[:16]}"):
+            try:
+                return staged.rename(kept)
+            except OSError:
+                if not kept.is_dir():
+                    raise
+            if _digest_of_folder(kept) == content:
+                return kept
+        # Its content no longer matches its name.
+        shutil.rmtree(kept)
+        return staged.rename(kept)
 
-    def made_from(self, source_digest: str) -> Path | None:
-        return self._follow(self.root / ".sources" / source_digest)
+    def made_from(self, source_digest: str) -> Pointer:
+        return Pointer(self, self.root / ".sources" / source_digest)
 
-    def record_served(self, name: str, version: str, kept: Path) -> None:
-        self._point(self._served_file(name, version), kept)
+    def served_as(self, name: str, version: str) -> Pointer:
+        return Pointer(self, self.root / BUNDLE_DIR_MARK / f"{_digest_of_text(name)[:32]}-{version}")
 
-    def served_as(self, name: str, version: str) -> Path | None:
-        return self._follow(self._served_file(name, version)) if re.fullmatch("[0-9a-f]{16,64}", version) else None
-
-    def record_latest(self, place: str, kept: Path, has_model_toml: bool) -> None:
-        self._point(self._latest_file(place), kept, has_model_toml)
-
-    def latest_had_model_toml(self, place: str) -> bool:
-        pointer = _read_pointer(self._latest_file(place))
-        return pointer is not None and pointer.has_model_toml
-
-    def latest(self, place: str) -> Path | None:
-        return self._follow(self._latest_file(place))
-
-    def _latest_file(self, place: str) -> Path:
-        return self.root / ".latest" / hashlib.sha256(_bytes(place)).hexdigest()
-
-    def _served_file(self, name: str, version: str) -> Path:
-        return self.root / BUNDLE_DIR_MARK / f"{hashlib.sha256(_bytes(name)).hexdigest()[:32]}-{version}"
-
-    def _point(self, file: Path, kept: Path, has_model_toml: bool = False) -> None:
-        pointer = Pointer(1, kept.name, has_model_toml)
-        if _read_pointer(file) != pointer:
-            file.parent.mkdir(exist_ok=True)
-            with self.staging() as draft:
-                draft.write_bytes(msgspec.json.encode(pointer))
-                draft.replace(file)
-
-    def _follow(self, file: Path) -> Path | None:
-        pointer = _read_pointer(file)
-        return self.root / pointer.bundle if pointer and (self.root / pointer.bundle).is_dir() else None
+    def latest(self, place: str) -> Pointer:
+        return Pointer(self, self.root / ".latest" / _digest_of_text(place))
 
     def _tidy(self) -> None:
         """Proves that the bundle store can be written, and clears what killed servers left."""
@@ -132,27 +129,9 @@ class BundleStore:
                         shutil.rmtree(left) if left.is_dir() else left.unlink()
 
 
-def _read_pointer(file: Path) -> Pointer | None:
-    try:
-        return msgspec.json.decode(file.read_bytes(), type=Pointer)
-    except (OSError, ValueError, msgspec.DecodeError):
-        return None
-
-
 def _digest_of_folder(folder: Path) -> str:
     return digest_of(files_under(folder), folder)
 
 
-def _move_in(staged: Path, target: Path, content: str) -> bool:
-    """Whether `target` now holds that content, put there by us or by anyone else."""
-    try:
-        staged.rename(target)
-    except OSError:
-        if not target.is_dir():
-            raise
-        return _digest_of_folder(target) == content
-    return True
-
-
-def _bytes(name: str) -> bytes:
-    return name.encode(errors="surrogatepass")
+def _digest_of_text(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()

@@ -1,6 +1,7 @@
 """Takes one source to a loaded model: from the bundle store if its files were seen before, else through conversion."""
 
 import logging
+import re
 import shutil
 from pathlib import Path
 
@@ -41,7 +42,7 @@ class Loader:
             return model
 
     def load_version(self, name: str, version: str) -> Model:
-        folder = self._bundles.served_as(name, version)
+        folder = self._bundles.served_as(name, version).follow() if re.fullmatch("[0-9a-f]{16,64}", version) else None
         missing = f"version {version[:80]!r} of model {name!r} is not to be had"
         if folder is None:
             raise VersionMismatch(f"{missing}; use the current one, or give all replicas the same --bundle-dir")
@@ -56,7 +57,7 @@ class Loader:
 
     def load_last_good(self, source: Source) -> Model | None:
         """What an earlier server, or a replica, last made of the files in this place."""
-        folder = self._bundles.latest(self._place(source))
+        folder = self._bundles.latest(self._place(source)).follow()
         try:
             return None if folder is None else self._open(source.name, folder)
         except Refusal:
@@ -73,23 +74,23 @@ class Loader:
             model = self._stored(source, digest, serving) or self._make(source, digest)
         else:
             digest = digest_of(source.files, source.path.parent, self._converter.identity)
-            with self._bundles.turn(digest):
+            with self._bundles.conversion_lock(digest):
                 model = self._stored(source, digest, serving) or self._make(source, digest)
         if serving and serving.version == model.version and serving.signature != model.signature:
             raise Refusal(
                 f"{source.path} has the version that is being served, but other inputs, outputs or state, "
                 "which its sessions could not follow; serve it under another name, or restart"
             )
-        self._bundles.record_served(source.name, model.version, model.folder)
-        self._bundles.record_latest(self._place(source), model.folder, has_model_toml)
+        self._bundles.served_as(source.name, model.version).point_to(model.folder)
+        self._bundles.latest(self._place(source)).point_to(model.folder, has_model_toml)
         self._had_model_toml[self._place(source)] = has_model_toml
         return model
 
     def _check_model_toml(self, source: Source) -> bool:
         """Whether the checkpoint has one with settings. A failed write leaves a blank one, which is valid TOML."""
         toml = read_model_toml(source.path, allow_code=self._converter.allow_code)
-        place = self._place(source)
-        if toml.is_blank and (self._had_model_toml.get(place) or self._bundles.latest_had_model_toml(place)):
+        latest = self._bundles.latest(place := self._place(source)).read()
+        if toml.is_blank and (self._had_model_toml.get(place) or (latest and latest.has_model_toml)):
             raise Refusal(
                 f"{toml.path} has lost all its settings, as after a failed write; write it again. "
                 "To do without any, delete it, or leave only format_version = 1 in it"
@@ -97,7 +98,7 @@ class Loader:
         return not toml.is_blank and toml != ModelToml()
 
     def _stored(self, source: Source, digest: str, serving: Model | None) -> Model | None:
-        folder = self._bundles.made_from(digest)
+        folder = self._bundles.made_from(digest).follow()
         if folder is None:
             return None
         source.check_unchanged()
@@ -125,7 +126,8 @@ class Loader:
                 model = self._open(source.name, staged)
             except Refusal as error:
                 raise Refusal(str(error).replace(str(staged), str(source.path))) from error
-            model.folder = self._bundles.keep(staged, model.version, digest)
+            model.folder = self._bundles.keep(staged, model.version)
+        self._bundles.made_from(digest).point_to(model.folder)
         return model
 
     def _open(self, name: str, folder: Path) -> Model:

@@ -28,15 +28,13 @@ def find_models(path: Path) -> dict[str, Path]:
     """Each model's checkpoint or bundle, by the model's name. A folder without models gives none."""
     if _kind(path) is Kind.MISSING:
         raise Refusal(f"{path} does not exist; give a checkpoint, a bundle or a folder of them")
-    if is_bundle(path) or _kind(path) is not Kind.FOLDER:
-        return {name_of(path): path}
-    if _is_training_folder(path):
+    if is_bundle(path) or _kind(path) is not Kind.FOLDER or _latest_tf_checkpoint(path) or _is_half_a_saved_model(path):
         return {name_of(path): path}
     named: defaultdict[str, list[Path]] = defaultdict(list)
     for name, checkpoint in _models_in(path, MAX_DEPTH):
         named[name].append(checkpoint)
     return {
-        name if len(rivals) == 1 else _long_name(checkpoint, path): checkpoint
+        name if len(rivals) == 1 else "-".join(checkpoint.relative_to(path).parts): checkpoint
         for name, rivals in sorted(named.items())
         for checkpoint in rivals
     }
@@ -126,10 +124,6 @@ def _is_half_a_saved_model(folder: Path) -> bool:
     return has_variables and not any((folder / name).exists() for name in SAVED_MODEL_FILES)
 
 
-def _is_training_folder(folder: Path) -> bool:
-    return _latest_tf_checkpoint(folder) is not None or _is_half_a_saved_model(folder)
-
-
 def _latest_tf_checkpoint(folder: Path) -> Path | None:
     """The one that TensorFlow's `checkpoint` file names, if the folder holds nothing but such checkpoints."""
     try:
@@ -144,10 +138,6 @@ def _latest_tf_checkpoint(folder: Path) -> Path | None:
         return None
     index = index_of(folder / latest[1].decode("unicode_escape", "replace").encode("latin-1").decode(errors="replace"))
     return index if index.is_file() else None
-
-
-def _long_name(checkpoint: Path, root: Path) -> str:
-    return "-".join(checkpoint.relative_to(root).parts)
 
 
 def _model_files_under(folder: Path, depth: int) -> list[Path]:

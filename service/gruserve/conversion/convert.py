@@ -78,20 +78,19 @@ def convert_checkpoint(
     if is_bundle(source):
         raise Refusal(f"{source} is a bundle already; give the checkpoint that it was made from")
     toml = read_model_toml(source, allow_code=allow_code)
-    file, function = _split_architecture(architecture or toml.options.architecture)
-    request = Request(
-        source,
-        file,
-        function,
-        Path(custom_objects) if custom_objects else toml.options.custom_objects,
-        tuple(inputs or toml.options.inputs),
-        tuple(outputs or toml.options.outputs),
-        tuple(state_pairs or toml.options.state_pairs),
-    )
-    named = [*filter(None, [file, request.custom_objects]), *processing_files(source)]
+    table = toml.convert
+    file, function = _split_architecture(architecture or table.architecture)
+    code = Path(given) if (given := custom_objects or table.custom_objects) else None
+    cuts = tuple(inputs) or _listed(table.inputs), tuple(outputs) or _listed(table.outputs)
+    request = Request(source, file, function, code, *cuts, tuple(state_pairs or table.state.items()))
+    named = [*filter(None, [file, code]), *processing_files(source)]
     with staged(output, source, named) as (folder, notes):
         manifest, checks = run_with_frameworks(partial(_write_bundle, request, toml, tuple(formats), folder))
     return Report(output, manifest.version, tuple(checks), (*manifest.warnings, *notes))
+
+
+def _listed(names: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else names
 
 
 def _split_architecture(given: StrPath | None) -> tuple[Path | None, str | None]:

@@ -61,11 +61,11 @@ class OutputTable(_Table, frozen=True):
     scaler: str | ScalerTable | None = None
 
 
-class _ConvertTable(_Table, frozen=True):
+class ConvertTable(_Table, frozen=True):
     architecture: str | None = None
     custom_objects: str | None = None
-    inputs: str | list[str] = []
-    outputs: str | list[str] = []
+    inputs: str | tuple[str, ...] = ()
+    outputs: str | tuple[str, ...] = ()
     state: dict[str, Any] = {}
 
 
@@ -73,7 +73,7 @@ class _Document(_Table, frozen=True):
     format_version: Literal[1] = 1
     checkpoint: str = "*"
     window: Any = None
-    convert: _ConvertTable = msgspec.field(default_factory=_ConvertTable)
+    convert: ConvertTable = msgspec.field(default_factory=ConvertTable)
     input: InputTable | None = None
     output: OutputTable | None = None
     inputs: dict[str, Any] = {}
@@ -82,7 +82,7 @@ class _Document(_Table, frozen=True):
 
 _TABLES: dict[str, type[Struct]] = {
     "": _Document,
-    "convert": _ConvertTable,
+    "convert": ConvertTable,
     "scaler": ScalerTable,
     "tokenizer": TokenizerTable,
     "input": InputTable,
@@ -91,25 +91,15 @@ _TABLES: dict[str, type[Struct]] = {
 
 
 @dataclass(frozen=True)
-class Options:
-    """As the flags of `gruserve convert` give them, with absolute paths."""
-
-    architecture: str | None = None
-    custom_objects: Path | None = None
-    inputs: tuple[str, ...] = ()
-    outputs: tuple[str, ...] = ()
-    state_pairs: tuple[tuple[str, str], ...] = ()
-
-
-@dataclass(frozen=True)
 class ModelToml:
     """`inputs` and `outputs` are by tensor name; None stands for `[input]` or `[output]`, the only one.
 
+    convert: its files have absolute paths.
     is_blank: the file is there, but sets nothing.
     """
 
     path: Path = Path(FILE_NAME)
-    options: Options = Options()
+    convert: ConvertTable = field(default_factory=ConvertTable)
     window: int | None = None
     inputs: dict[str | None, InputTable] = field(default_factory=dict)
     outputs: dict[str | None, OutputTable] = field(default_factory=dict)
@@ -143,9 +133,9 @@ def read_model_toml(checkpoint: Path, *, allow_code: bool = False) -> ModelToml:
         if _is_for(checkpoint, path, document.checkpoint):
             inputs = _by_tensor(toml, "input", document.input, document.inputs, InputTable)
             outputs = _by_tensor(toml, "output", document.output, document.outputs, OutputTable)
-            options, is_blank = _options(toml, document.convert, allow_code), not _sets_anything(parsed)
-            return ModelToml(path, options, _window(toml, document.window), inputs, outputs, is_blank)
-        if not any(_is_for(other, path, document.checkpoint) for other in _neighbours(path)):
+            convert, is_blank = _located(toml, document.convert, allow_code), not _sets_anything(parsed)
+            return ModelToml(path, convert, _window(toml, document.window), inputs, outputs, is_blank)
+        if not any(_is_for(other, path, document.checkpoint) for other in path.parent.iterdir() if other != path):
             raise toml.mistake("checkpoint", f"{document.checkpoint!r} matches nothing in this folder")
     return ModelToml()
 
@@ -191,10 +181,6 @@ def _is_for(checkpoint: Path, path: Path, pattern: str) -> bool:
     if checkpoint.absolute() == path.parent:
         return True
     return any(fnmatchcase(name, pattern) for name in (checkpoint.name, checkpoint.stem))
-
-
-def _neighbours(path: Path) -> list[Path]:
-    return [other for other in path.parent.iterdir() if other != path]
 
 
 def _beside(path: Path, name: str) -> Path | None:
@@ -277,7 +263,7 @@ def _by_tensor(toml: ModelToml, key: str, only: Any, named: dict[str, Any], kind
     return tables if only is None else {None: only}
 
 
-def _options(toml: ModelToml, table: _ConvertTable, allow_code: bool) -> Options:
+def _located(toml: ModelToml, table: ConvertTable, allow_code: bool) -> ConvertTable:
     def locate(key: str, name: str, is_code: bool) -> Path:
         if is_code and not allow_code:
             raise toml.mistake(key, f"{name!r} is code, and converting would run it; pass --allow-code if you trust it")
@@ -289,9 +275,8 @@ def _options(toml: ModelToml, table: _ConvertTable, allow_code: bool) -> Options
         file = locate("convert.architecture", name, function is not None or name.lower().endswith(".py"))
         architecture = f"{file}:{function}" if function else str(file)
     if table.custom_objects is not None:
-        custom_objects = locate("convert.custom_objects", table.custom_objects, is_code=True)
+        custom_objects = str(locate("convert.custom_objects", table.custom_objects, is_code=True))
     for name, output in table.state.items():
         if not isinstance(output, str):
             raise toml.mistake(f"convert.state.{name}", "expected the name of the output that holds the next state")
-    inputs, outputs = ((names,) if isinstance(names, str) else tuple(names) for names in (table.inputs, table.outputs))
-    return Options(architecture, custom_objects, inputs, outputs, tuple(table.state.items()))
+    return msgspec.structs.replace(table, architecture=architecture, custom_objects=custom_objects)

@@ -137,7 +137,8 @@ class Processor:
             rows = [self._tokenizers[name](text) for text in texts]
         else:
             rows = [self._vectorizers[name](text) for text in texts]
-            length = self._vectorizers[name].padded_length(rows)
+            # Without a fixed length, Keras pads to the longest row of the call.
+            length = self._vectorizers[name].length or max(map(len, rows), default=0)
             _check_size(name, len(rows), length)
             rows = [row + [0] * (length - len(row)) for row in rows]
         if [] in rows:

@@ -143,7 +143,7 @@ class TokenizerEncoder:
 
 class VectorizerEncoder:
     def __init__(self, spec: TextVectorizer) -> None:
-        self._spec = spec
+        self._spec, self.length = spec, spec.length
         self._ids = {token: i for i, token in enumerate(spec.vocabulary)} | {"": _PADDING_ID}
         upper, lower = (string.ascii_uppercase, string.ascii_lowercase) if spec.lower else ("", "")
         self._standardize = str.maketrans(upper, lower, string.punctuation if spec.strip_punctuation else "")
@@ -159,15 +159,3 @@ class VectorizerEncoder:
             widths = self._spec.ngrams
             tokens = [" ".join(tokens[i : i + width]) for width in widths for i in range(len(tokens) - width + 1)]
         return [self._ids.get(token, _UNKNOWN_ID) for token in tokens[: self._spec.length]]
-
-    def padded_length(self, rows: Sequence[Sequence[int]]) -> int:
-        """Without a fixed length, Keras pads to the longest row of the call."""
-        return self._spec.length or max(map(len, rows), default=0)
-
-
-def vectorize(spec: TextVectorizer, texts: Sequence[str | Sequence[str]]) -> list[list[int]]:
-    """What the layer gives for one call."""
-    encoder = VectorizerEncoder(spec)
-    rows = [encoder(text) for text in texts]
-    length = encoder.padded_length(rows)
-    return [row + [_PADDING_ID] * (length - len(row)) for row in rows]
