@@ -8,7 +8,7 @@ forecast = stream.step(new_readings).output
 ```
 """
 
-import copy
+import math
 import sys
 from collections.abc import Mapping
 from os import PathLike
@@ -20,18 +20,23 @@ import numpy as np
 from gruserve.bundle import is_bundle
 from gruserve.catalog.catalog import Catalog
 from gruserve.engine import model as engine
-from gruserve.engine.batches import run_alone
-from gruserve.engine.codec import Codec
 from gruserve.engine.device import choose_device
 from gruserve.engine.limits import Limits
+from gruserve.engine.scheduler import Scheduler, complete
 from gruserve.errors import Refusal, VersionMismatch
 from gruserve.results import Result, State
-from gruserve.sessions.local import LocalStreams
+from gruserve.service import Service
+from gruserve.sessions.layout import Layout
+from gruserve.sessions.stores.base import Lifetime
+from gruserve.sessions.stores.memory import MemoryStore
+from gruserve.sessions.versions import Versions
 
 __all__ = ["Model", "Result", "State", "Stream", "load"]
 
 # A server's limits keep one caller from harming another; here there is no other.
-_UNLIMITED = Limits(rows=sys.maxsize, frames=sys.maxsize, output_values=sys.maxsize, window=sys.maxsize)
+_UNLIMITED = Limits(sys.maxsize, sys.maxsize, sys.maxsize, sys.maxsize, sys.maxsize)
+_FOR_EVER = Lifetime(math.inf, 0, sys.maxsize)
+_KEY = "-/stream"
 
 
 def load(
@@ -66,6 +71,13 @@ def load(
     return Model(catalog.models()[0])
 
 
+class _OnlyModel:
+    """In the place of a catalog."""
+
+    def __init__(self, model: engine.Model) -> None:
+        self.current = self.loaded = self.fetch = lambda *name_and_version: model
+
+
 class Model:
     """Made by `load`. Threads may share it.
 
@@ -75,7 +87,8 @@ class Model:
 
     def __init__(self, loaded: engine.Model) -> None:
         self._loaded = loaded
-        self._codec = codec = Codec(loaded.manifest, _UNLIMITED)
+        self._versions = Versions(_OnlyModel(loaded), _UNLIMITED)
+        self._codec = codec = self._versions.codec(loaded)
         self.name: str = loaded.name
         self.version: str = loaded.version
         self.device: str = loaded.device
@@ -89,19 +102,17 @@ class Model:
 
         Each has its batch axis. A list of rows may hold rows of different lengths.
         """
-        tensors = None if state is None else self._tensors_of(state)
-        batches = self._codec.read_request(_plain(inputs), tensors, continues=return_state)
-        results = [run_alone(self._loaded, batch) for batch in batches]
-        result = self._codec.gather(batches, results, with_state=return_state)
-        after = State(self.version, result.state) if return_state else None
-        return Result(result.outputs, version=self.version, labels=self._codec.labels(result.outputs), state=after)
+        batches = self._codec.read_request(_plain(inputs), self._tensors_of(state), continues=return_state)
+        outputs, tensors = complete(self._service().predict(self._loaded, batches, return_state=return_state))
+        after = None if tensors is None else State(self.version, tensors)
+        return Result(outputs, version=self.version, labels=self._codec.labels(outputs), state=after)
 
     def stream(self, *, inputs: Any = None, state: State | None = None, window: int | None = None) -> "Stream":
         """Starts a stream. `inputs` are those without a time axis.
 
-        window: answer on the last so many frames, from a zero state. False sets aside the model's default window.
+        window: answer on the last so many frames, from a zero state. 0 or False sets aside the model's default window.
         """
-        stream = Stream(self, LocalStreams(self._loaded, self._codec, window), inputs)
+        stream = Stream(self, self._versions.layout(self._loaded, window), inputs)
         if state is not None:
             stream.restore(state)
         return stream
@@ -109,10 +120,14 @@ class Model:
     def __repr__(self) -> str:
         return f"<gruserve model {self.name!r}, version {self.version}, on {self.device}>"
 
-    def _tensors_of(self, state: State) -> Any:
-        if state.version != self.version:
+    def _service(self, store: MemoryStore | None = None) -> Service:
+        """One for each call, so that threads share no queue, and an interrupted call leaves nothing waiting in it."""
+        return Service(self._versions, store or MemoryStore(_FOR_EVER), Scheduler())
+
+    def _tensors_of(self, state: State | None) -> Any:
+        if state is not None and state.version != self.version:
             raise VersionMismatch(f"the state was made by version {state.version}, but the model is {self.version}")
-        return state.tensors
+        return state and _plain(state.tensors)
 
 
 class Stream:
@@ -121,40 +136,43 @@ class Stream:
     next_step: how many steps have been applied.
     """
 
-    def __init__(self, model: Model, streams: LocalStreams, inputs: Any) -> None:
-        self._model, self._streams, self._layout = model, streams, streams.layout
-        self._given = self._layout.read_given(_plain(inputs))
-        self._state = self._layout.zero_state
+    def __init__(self, model: Model, layout: Layout, inputs: Any) -> None:
+        self._model, self._layout, self._store = model, layout, MemoryStore(_FOR_EVER)
+        complete(self._service().open(_KEY, model._loaded, layout, *layout.read_start(_plain(inputs))))
         self.next_step = 0
 
     def step(self, inputs: Any) -> Result:
         """Applies new frames. A step that raises changes nothing."""
-        move = self._streams.prepare(self._given, self._state, _plain(inputs))
-        outputs = {name: array.copy() for name, array in self._streams.run([move])[0].items()}
-        labels = self._layout.codec.labels(outputs)
-        self._state = move.state
-        self.next_step += 1
-        return Result(outputs, version=self._model.version, labels=labels, step=self.next_step - 1)
+        reply = complete(self._service().step(_KEY, lambda layout, session: layout.read_values(_plain(inputs))))
+        self.next_step = reply.step + 1
+        outputs = {name: array.copy() for name, array in reply.arrays().items()}
+        return Result(outputs, version=self._model.version, labels=self._layout.codec.labels(outputs), step=reply.step)
 
     def reset(self) -> None:
         """Goes back to a zero state, or an empty window. Steps keep counting."""
-        self._state = self._layout.zero_state
+        complete(self._service().reset(_KEY))
 
     def state(self) -> State:
         """A copy of the state, which a session on a server with the same version takes too."""
-        arrays = self._layout.show_state(self._state)
-        return State(self._model.version, {name: array.copy() for name, array in arrays.items()})
+        state = complete(self._service().state(_KEY))
+        return State(state.version, {name: array.copy() for name, array in state.tensors.items()})
 
     def restore(self, state: State) -> None:
         """Puts back a state that the same version of the model made."""
-        tensors = self._model._tensors_of(state)
-        # An empty window is the one state whose arrays hold nothing.
-        listed = {name: value if np.size(value) else np.asarray(value).tolist() for name, value in tensors.items()}
-        self._state = self._layout.read_state(listed)
+        complete(self._service().restore(_KEY, self._layout, self._layout.read_state(self._model._tensors_of(state))))
 
     def fork(self) -> "Stream":
         """A new stream that goes on from this one's state."""
-        return copy.copy(self)
+        fork = object.__new__(type(self))
+        vars(fork).update(vars(self), _store=MemoryStore(_FOR_EVER))
+        complete(fork._service().add(_KEY, complete(self._service().describe(_KEY))))
+        return fork
+
+    def __copy__(self) -> "Stream":
+        return self.fork()
+
+    def _service(self) -> Service:
+        return self._model._service(self._store)
 
 
 def _plain(value: Any, inside_list: bool = False) -> Any:

@@ -37,7 +37,9 @@ class Settings(BaseSettings):
     idle_timeout: Seconds = Field(3600, gt=0, description="seconds without a step, after which a session expires")
     remember_expired: Seconds = Field(3600, description="seconds for which an expired session answers 410, not 404")
     max_sessions: Count = Field(200_000, description="live sessions, over all replicas of a store")
-    replay_window: Count = Field(16, description="steps in flight on a WebSocket whose retries are still answered")
+    replay_window: Count = Field(
+        Limits.replay_window, description="steps in flight on a WebSocket whose retries are still answered"
+    )
     max_body_bytes: Count = Field(128 * 2**20, description="the size of a request or a WebSocket message")
     max_held_bytes: Count | None = Field(
         None, description="requests and replies held at once (default: 8 times --max-body-bytes, at least 256 MiB)"
@@ -46,7 +48,7 @@ class Settings(BaseSettings):
     max_frames: Count = Field(Limits.frames, description="frames in a request, over all its rows")
     max_output_values: Count = Field(Limits.output_values, description="numbers in a reply")
     max_window: Count = Field(Limits.window, description="frames in the window of a session")
-    max_queue: Count = Field(32_768, description="steps that may wait, and likewise predictions")
+    max_queue: Count = Field(Limits.queue, description="steps that may wait, and likewise predictions")
     shutdown_timeout: Count = Field(20, description="seconds that accepted work gets after SIGTERM")
     api_keys: Annotated[tuple[SecretStr, ...], NoDecode] = Field((), description="comma-separated bearer keys")
     allowed_origins: Annotated[tuple[str, ...], NoDecode] = Field(
@@ -57,7 +59,9 @@ class Settings(BaseSettings):
 
     @property
     def limits(self) -> Limits:
-        return Limits(self.max_rows, self.max_frames, self.max_output_values, self.max_window)
+        return Limits(
+            self.max_rows, self.max_frames, self.max_output_values, self.max_window, self.max_queue, self.replay_window
+        )
 
     @field_validator("paths", mode="before")
     @classmethod

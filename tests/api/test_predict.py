@@ -162,8 +162,8 @@ def test_json_as_windows_saves_it_is_read(server, encoding):
 
 
 def test_a_request_that_fails_in_the_graph_does_not_harm_its_batch(server):
-    model = server.service.catalog.current("picky")
-    read = server.service.versions.codec(model).read_request
+    model = server.context.catalog.current("picky")
+    read = server.context.service.versions.codec(model).read_request
     queued = [read({"ids": [[token]], "gain": [[1, 1]]})[0] for token in (1, 99, 3)]
     first, second, third = batches.run_together(model, queued)
     assert isinstance(second, Exception)

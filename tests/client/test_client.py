@@ -93,18 +93,18 @@ def test_lost_replies_double_and_lose_nothing(client, proxy, websocket):
 
 @pytest.mark.parametrize("named", [False, True])
 def test_a_lost_reply_to_create_fork_or_delete_leaves_no_stray_session(client, proxy, server, named):
-    before = server.service.store.live
+    before = server.context.store.live
     proxy.lose_next(b" 201 ")
     session = client.session("gru", id="named" if named else None)
     session.step(X[:3])
     proxy.lose_next(b" 201 ")
     fork = session.fork()
     assert_close(fork.step(X[3:]).output, WANTED[3:])
-    assert server.service.store.live == before + 2
+    assert server.context.store.live == before + 2
     proxy.lose_next(b" 204 ")
     session.delete()
     fork.delete()
-    assert (proxy.lost, server.service.store.live) == (3, before)
+    assert (proxy.lost, server.context.store.live) == (3, before)
 
 
 def test_state_goes_out_and_back_and_a_session_can_be_resumed(client):
@@ -190,7 +190,7 @@ def test_a_full_server_is_asked_again_until_it_has_room(zoo):
         threading.Thread(target=lambda: (eventually(refused.is_set), first.delete())).start()
         with client.session() as second:
             assert second.step(X).step == 0
-        assert server.service.store.live == 0
+        assert server.context.store.live == 0
 
 
 @both_transports

@@ -50,7 +50,7 @@ def test_the_client_steps_forks_resets_and_restores(stored, websocket):
 
 
 def test_a_numbered_end_of_a_sequence_can_be_retried(stored):
-    live = stored.service.store.live
+    live = stored.context.store.live
     assert infer(stored, X[:2], sequence_id=5, sequence_start=True, step=0).status == 200
     end = {"sequence_id": 5, "sequence_end": True}
     first, again = (infer(stored, X[2:], **end, step=1) for _ in range(2))
@@ -61,7 +61,7 @@ def test_a_numbered_end_of_a_sequence_can_be_retried(stored):
         assert infer(stored, X[2:], **other).status == 404
     assert stored.call("GET", "/sessions/" + session_id_of("gru", 5)).status == 404
     stored.sweep()
-    assert stored.service.store.live == live
+    assert stored.context.store.live == live
     restarted = infer(stored, X, sequence_id=5, sequence_start=True)
     assert_close(restarted.body["outputs"][0]["data"], gru(X).ravel())
 

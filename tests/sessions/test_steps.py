@@ -89,7 +89,7 @@ def test_the_steps_of_a_message_share_one_run(server):
 
 
 @pytest.mark.parametrize("odd", [None, "nan", "retry", "gap", "twice", "absent", "model", "size", "expired"])
-def test_a_message_of_many_steps_keeps_every_rule_with_or_without_the_shortcut(server, monkeypatch, odd):
+def test_a_message_of_many_steps_keeps_every_rule(server, monkeypatch, odd):
     monkeypatch.setattr(Model, "seconds", lambda self, rows, frames: 0.0)
     rows = frames(20, 3)
     sessions = [server.session("twin" if odd == "model" and index == 19 else "gru") for index in range(20)]
@@ -112,7 +112,7 @@ def test_a_message_of_many_steps_keeps_every_rule_with_or_without_the_shortcut(s
         socket.send(stream_message(steps(0)))
         socket.recv()
         if odd == "expired":
-            server.service.store.all_idle(["-/" + last.rpartition("/")[2]])[0].used_at -= 3601
+            server.context.store._live["-/" + last.rpartition("/")[2]].used_at -= 3601
         for _ in ("once", "and again"):
             socket.send(stream_message([*steps(1)[:-1], changed]))
             *usual, unusual = stream_replies(socket.recv())
@@ -197,7 +197,7 @@ def test_a_bad_step_leaves_the_session_as_it_was(server, body):
         ({"model": "fixed", "window": 5}, (422, "bad_input"), "exactly 4"),
         ({"model": "ahead", "window": 1}, (422, "bad_input"), "at least 2"),
         ({"model": "gru", "window": 10**9}, (413, "too_large"), "window"),
-        *(({"model": "gru", "window": window}, (422, "bad_input"), "window") for window in (0, -1, 1.5, True, "3")),
+        *(({"model": "gru", "window": window}, (422, "bad_input"), "window") for window in (-1, 1.5, True, "3")),
         *(({"model": "gru", "id": name}, (422, "bad_input"), "id") for name in ("", "a/b", "..", "a\n", "x" * 129, 7)),
     ],
     ids=lambda value: repr(value)[:40],

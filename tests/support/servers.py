@@ -22,8 +22,8 @@ import uvicorn
 from websockets.sync.client import connect
 
 from gruserve.api.app import app_of, load_catalog
+from gruserve.api.context import Context
 from gruserve.api.server import uvicorn_config
-from gruserve.api.service import Service
 from gruserve.settings import Settings
 
 PATIENCE_S = 60
@@ -139,13 +139,13 @@ class Clock:
 
 
 class Server(Client):
-    def __init__(self, port, service, clock):
+    def __init__(self, port, context, clock):
         super().__init__(port)
-        self.service, self.clock = service, clock
+        self.context, self.clock = context, clock
         self.loop = None
 
     def sweep(self):
-        asyncio.run_coroutine_threadsafe(self.service.sweep(), self.loop).result(PATIENCE_S)
+        asyncio.run_coroutine_threadsafe(self.context.sweep(), self.loop).result(PATIENCE_S)
 
 
 @contextmanager
@@ -174,8 +174,8 @@ def serving(*paths, **options):
     clock = Clock()
     with tempfile.TemporaryDirectory() as bundle_dir:
         settings = Settings(**{"paths": paths, "device": "cpu", "bundle_dir": bundle_dir} | options)
-        server = Server(0, Service(settings, load_catalog(settings), clock), clock)
-        config = uvicorn_config(settings, app_of(server.service))
+        server = Server(0, Context(settings, load_catalog(settings), clock), clock)
+        config = uvicorn_config(settings, app_of(server.context))
         with running(config, lambda loop: setattr(server, "loop", loop)) as server.port:
             yield server
 

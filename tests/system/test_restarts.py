@@ -14,7 +14,7 @@ from websockets.exceptions import ConnectionClosed
 
 from gruserve.errors import Refusal
 from tests.support.bundles import version, write_bundle
-from tests.support.servers import Redis, assert_close, eventually, read_reply, serving, serving_apart
+from tests.support.servers import Redis, assert_close, eventually, read_reply, serving, serving_apart, to_json
 from tests.support.zoo import frames, gru
 
 X = frames(1, 40)[0]
@@ -26,7 +26,7 @@ def replace_model(server, folder, seed):
     write_bundle(folder, seed)
     eventually(
         lambda: (
-            server.service.catalog.refresh() or server.call("GET", "/models/gru").body.get("version") == version(seed)
+            server.context.catalog.refresh() or server.call("GET", "/models/gru").body.get("version") == version(seed)
         )
     )
 
@@ -119,7 +119,7 @@ def test_while_the_store_is_down_steps_wait_and_predictions_go_on(zoo, tmp_path)
     try:
         with serving(zoo / "gru", store=redis_server.url) as server:
             session = server.session()
-            with server.socket(session + "/stream?step=1") as socket:
+            with server.socket(session + "/stream") as socket:
                 server.step(session, X[:1])
                 redis_server.stop()
                 for reply in server.post(session + "/steps", {"inputs": X[1:2]}), server.post("/sessions"):
@@ -129,11 +129,38 @@ def test_while_the_store_is_down_steps_wait_and_predictions_go_on(zoo, tmp_path)
                 socket.send(X[1].tobytes())
                 assert json.loads(socket.recv())["code"] == "store_unavailable"
                 redis_server.start()
-                socket.send(X[2].tobytes())
-                assert json.loads(socket.recv())["code"] == "step_conflict"
                 socket.send(X[1].tobytes())
                 assert_close(read_reply(socket.recv())[1], gru(X)[1:2])
     finally:
+        redis_server.stop()
+
+
+@pytest.mark.parametrize("text", [False, True])
+def test_a_numbered_socket_closes_when_a_step_fails_so_that_none_takes_its_number(zoo, tmp_path, text):
+    x = X[[0, 0, 1, 2]]
+    messages = [to_json({"inputs": [frame], "step": None}) if text else frame.tobytes() for frame in x]
+    redis_server = Redis(tmp_path)
+    try:
+        with serving(zoo / "gru", store=redis_server.url) as server:
+            session = server.session()
+            with server.socket(session + "/stream?step=0") as socket:
+                server.ok("GET", session)
+                redis_server.process.send_signal(signal.SIGSTOP)
+                for message in messages:
+                    socket.send(message)
+                assert json.loads(socket.recv())["code"] == "store_unavailable"
+                redis_server.process.send_signal(signal.SIGCONT)
+                with pytest.raises(ConnectionClosed, match="1013"):
+                    socket.recv()
+            eventually(lambda: server.call("GET", session).status == 200)
+            with server.socket(session + "/stream?step=0") as socket:
+                for message in messages:
+                    socket.send(message)
+                    socket.recv()
+            assert server.ok("GET", session)["step"] == 4
+            assert_close(server.ok("GET", session + "/state")["state"]["h"], gru(x)[-1])
+    finally:
+        redis_server.process.send_signal(signal.SIGCONT)
         redis_server.stop()
 
 

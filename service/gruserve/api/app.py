@@ -12,10 +12,10 @@ from starlette.exceptions import HTTPException
 from gruserve import fatal
 from gruserve.api import page, problems
 from gruserve.api.compat import oip, tfserving
+from gruserve.api.context import Context
 from gruserve.api.guard import Guard, GuardMiddleware
 from gruserve.api.http import routes
 from gruserve.api.http.openapi import add_docs
-from gruserve.api.service import Service
 from gruserve.api.uvicorn.http import STATE_KEY, DirectRoutes
 from gruserve.api.websocket import routes as sockets
 from gruserve.catalog.catalog import Catalog
@@ -46,8 +46,8 @@ def load_catalog(settings: Settings) -> Catalog:
     return catalog
 
 
-def open_service(settings: Settings) -> Service:
-    return Service(settings, load_catalog(settings))
+def open_context(settings: Settings) -> Context:
+    return Context(settings, load_catalog(settings))
 
 
 def create_app(settings: Settings) -> FastAPI:
@@ -55,22 +55,22 @@ def create_app(settings: Settings) -> FastAPI:
 
     A mounted app gets no lifespan, so its host must enter `app.router.lifespan_context(app)` for sessions to be saved.
     """
-    return app_of(open_service(settings), settings.shutdown_timeout)
+    return app_of(open_context(settings), settings.shutdown_timeout)
 
 
-def app_of(service: Service, patience_s: float = 0) -> FastAPI:
+def app_of(context: Context, patience_s: float = 0) -> FastAPI:
     """patience_s: what steps in flight get as the lifespan ends. Our own server has waited for them by then."""
-    settings = service.settings
+    settings = context.settings
     guard = Guard(settings)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Any]]:
-        service.start()
+        context.start()
         try:
-            yield {STATE_KEY: DirectRoutes(service, guard)}
+            yield {STATE_KEY: DirectRoutes(context, guard)}
         finally:
             try:
-                await service.close(patience_s)
+                await context.close(patience_s)
             except Exception as error:
                 fatal.stop_server(f"sessions may not have been saved: {error}")
                 raise
@@ -84,14 +84,14 @@ def app_of(service: Service, patience_s: float = 0) -> FastAPI:
         exception_handlers={HTTPException: _routing_problem},
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.service = service
+    app.state.context = context
     app.include_router(routes.router)
     app.include_router(sockets.router)
     app.include_router(oip.router)
     app.include_router(tfserving.router)
     app.include_router(page.router)
-    add_docs(app, service)
-    app.add_middleware(GuardMiddleware, service=service, guard=guard)
+    add_docs(app, context)
+    app.add_middleware(GuardMiddleware, context=context, guard=guard)
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,

@@ -3,7 +3,6 @@
 import math
 import struct
 from collections.abc import Mapping, Sequence
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,13 @@ import orjson
 
 from gruserve.api.problems import problem_of
 from gruserve.api.schemas import PredictRequest
+from gruserve.arguments import UNNUMBERED
 from gruserve.bundle import Array, Tensor
 from gruserve.engine.batches import Batch, Rows
 from gruserve.engine.codec import Codec
 from gruserve.engine.model import Model
 from gruserve.errors import BadInput, TooLarge
-from gruserve.sessions.shortcut import Applied
-from gruserve.sessions.step import UNNUMBERED, Step
+from gruserve.sessions.steps import Outcome, Reply
 
 MEDIA_TYPE = "application/octet-stream"
 MAX_HEADER_BYTES = 2**16
@@ -26,8 +25,8 @@ STREAM_HEAD = struct.Struct("<II")
 HEADER_SIZE = struct.Struct("<I")
 
 
-def step_reply(step: Step) -> bytes:
-    return STEP_HEAD.pack(step.applied, step.packing.frames) + step.outputs
+def step_reply(reply: Reply) -> bytes:
+    return STEP_HEAD.pack(reply.step, reply.packing.frames) + reply.outputs
 
 
 def read_stream_message(
@@ -56,25 +55,14 @@ def read_stream_message(
     return keys, numbers, [message[start : (start := start + size)] for size in sizes]
 
 
-def stream_reply(steps: Sequence[Step]) -> bytes:
-    replies = [(200, step_reply(step)) if step.error is None else problem_of(step.error) for step in steps]
-    return _stream_reply(*zip(*replies, strict=True))
-
-
-def applied_reply(applied: Applied) -> bytes:
-    numbers, packings, outputs = applied
-    count, first = len(numbers), packings[0]
-    if packings.count(first) != count:
-        bodies = [STEP_HEAD.pack(number, own.frames) + data for number, own, data in zip(*applied, strict=True)]
-        return _stream_reply([200] * count, bodies)
-    # Every second piece is a head, so that no step needs a line of Python.
-    pieces = [b""] * (2 * count)
-    pieces[::2], pieces[1::2] = map(STEP_HEAD.pack, numbers, repeat(first.frames)), outputs
-    columns = struct.pack("<I", 200) * count + struct.pack("<I", STEP_HEAD.size + first.size) * count
-    return STREAM_HEAD.pack(count, 0) + columns + b"".join(pieces)
-
-
-def _stream_reply(statuses: Sequence[int], bodies: Sequence[bytes]) -> bytes:
+def stream_reply(outcomes: Sequence[Outcome]) -> bytes:
+    statuses, bodies = [200] * len(outcomes), []
+    for outcome in outcomes:
+        if isinstance(outcome, Reply):
+            bodies.append(step_reply(outcome))
+        else:
+            statuses[len(bodies)], problem = problem_of(outcome)
+            bodies.append(problem)
     return struct.pack(f"<{2 + 2 * len(bodies)}I", len(bodies), 0, *statuses, *map(len, bodies)) + b"".join(bodies)
 
 
@@ -82,7 +70,7 @@ class Plan:
     """How a body without state was read. Of another with the same head, only the values need checking."""
 
     def __init__(self, model: Model, codec: Codec, request: PredictRequest, first: Batch, start: int) -> None:
-        self.model, self.codec, self.request = model, codec, request
+        self.model, self.request = model, request
         self._rows, self._frames = first.rows, first.frames
         self._zeros = {tensor.name: first.feeds[tensor.name] for tensor in model.signature.state}
         self._views = []

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 
@@ -25,35 +25,19 @@ PARSER_IDLE_S = 10.0
 SILENCE_S = 60.0
 
 
-class Document:
-    """A parsed request. Its tensors may be nested lists or NumPy arrays."""
-
-    def __init__(self, value: Any) -> None:
-        self._value = value
+class Document(Protocol):
+    """A parsed request, here or in the parser process."""
 
     async def apply(self, function: Callable[..., T], *arguments: Any) -> T:
         """`function(document, *arguments)`. All of them must be picklable."""
-        return function(self._value, *arguments)
-
-    def release(self) -> None:
-        """Says that all has been read from the document."""
-        self._value = None
 
 
-class DocumentAside(Document):
-    """One that lives in the parser process."""
-
-    def __init__(self, parser: ParserProcess) -> None:
-        self._parser = parser
-        self._held = True
+class SmallDocument:
+    def __init__(self, body: bytes) -> None:
+        self._value = parse_json(body)
 
     async def apply(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await self._parser.apply(function, *arguments)
-
-    def release(self) -> None:
-        if self._held:
-            self._held = False
-            self._parser.lock.release()
+        return function(self._value, *arguments)
 
 
 class Bodies:
@@ -93,15 +77,11 @@ class Bodies:
     @asynccontextmanager
     async def parse(self, chunks: Sequence[bytes]) -> AsyncIterator[Document]:
         if sum(map(len, chunks)) <= SMALL_BODY_BYTES:
-            yield Document(parse_json(b"".join(chunks)))
+            yield SmallDocument(b"".join(chunks))
             return
-        await self._parser.lock.acquire()
-        document = DocumentAside(self._parser)
-        try:
+        async with self._parser.lock:
             await self._parser.load(chunks)
-            yield document
-        finally:
-            document.release()
+            yield self._parser
 
     @asynccontextmanager
     async def document(self, request: Request) -> AsyncIterator[Document]:

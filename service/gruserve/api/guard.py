@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from gruserve.api.context import Context
 from gruserve.api.problems import problem_of, response_to
-from gruserve.api.service import Service
 from gruserve.errors import ForbiddenOrigin, GruserveError, Unauthorized
 from gruserve.settings import Settings
 
@@ -61,9 +61,9 @@ class Guard:
 class GuardMiddleware:
     """Admits, counts and times every request, and turns its errors into problem details."""
 
-    def __init__(self, app: ASGIApp, service: Service, guard: Guard) -> None:
+    def __init__(self, app: ASGIApp, context: Context, guard: Guard) -> None:
         self._app = app
-        self._service = service
+        self._context = context
         self._guard = guard
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -71,7 +71,7 @@ class GuardMiddleware:
             await self._app(scope, receive, send)
             return
         # An app that is mounted in another gets no lifespan.
-        self._service.start()
+        self._context.start()
         if scope["type"] == "http":
             await self._serve_http(scope, receive, send)
             return
@@ -105,7 +105,7 @@ class GuardMiddleware:
         finally:
             route = scope.get("route")
             name = "other" if route is outer_route else getattr(route, "path", "other")
-            self._service.metrics.meter(name).count(status or 500, time.perf_counter() - start_s)
+            self._context.metrics.meter(name).count(status or 500, time.perf_counter() - start_s)
 
     def _admit(self, scope: Scope) -> None:
         path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"

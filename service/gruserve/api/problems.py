@@ -41,10 +41,6 @@ class Problem(NamedTuple):
     body: bytes
 
 
-def status_of(error: Exception) -> int:
-    return STATUSES.get(error.code, 500) if isinstance(error, GruserveError) else 500
-
-
 def problem(status: int, code: str, detail: str, **details: Any) -> Problem:
     document = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status, "detail": detail}
     # Unlike orjson, this can quote any string that a caller sent, even half of a surrogate pair.

@@ -9,7 +9,7 @@ import orjson
 
 from gruserve.engine.batches import Rows
 from gruserve.engine.codec import Codec
-from gruserve.sessions.step import Step
+from gruserve.sessions.steps import Reply
 
 JSON = "application/json"
 VALUES_PER_PIECE = 8192
@@ -31,16 +31,16 @@ async def encode(value: Any) -> list[bytes]:
     return pieces
 
 
-def small_step_reply(step: Step) -> bytes:
-    outputs = step.arrays()
-    reply = {"step": step.applied, "outputs": outputs}
-    if step.layout.codec.has_labels:
-        reply["labels"] = step.layout.codec.labels(outputs)
-    return dumps(reply)
+def small_step_reply(reply: Reply) -> bytes:
+    outputs, codec = reply.arrays(), reply.layout.codec
+    document = {"step": reply.step, "outputs": outputs}
+    if codec.has_labels:
+        document["labels"] = codec.labels(outputs)
+    return dumps(document)
 
 
-async def step_reply(step: Step) -> list[bytes]:
-    return await with_labels({"step": step.applied, "outputs": step.arrays()}, step.layout.codec)
+async def step_reply(reply: Reply) -> list[bytes]:
+    return await with_labels({"step": reply.step, "outputs": reply.arrays()}, reply.layout.codec)
 
 
 async def with_labels(reply: dict[str, Any], codec: Codec) -> list[bytes]:

@@ -4,9 +4,6 @@ from typing import Annotated, Any, TypeAlias
 
 from msgspec import Meta, Struct
 
-MAX_STEP = 2**62
-ID_PATTERN = r"[A-Za-z0-9._~:@+=-]{1,128}"
-
 Name: TypeAlias = Annotated[str, Meta(max_length=1024)]
 Tensors: TypeAlias = Annotated[Any, Meta(description="An object of nested lists, by tensor name.")]
 Inputs: TypeAlias = Annotated[Any, Meta(description="An object by input name, or the bare array of the only input.")]
@@ -27,7 +24,7 @@ class PredictRequest(Request):
 
 
 class CreateRequest(Request):
-    """`inputs` are those without a time axis. `window` is a number of frames, or false to ignore the model's own."""
+    """`inputs` are those without a time axis. `window` is a number of frames; 0 or false ignores the model's own."""
 
     model: Name | None = None
     version: Name | None = None

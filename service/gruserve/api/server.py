@@ -15,7 +15,7 @@ from fastapi import FastAPI
 from uvicorn.supervisors import Multiprocess
 
 from gruserve import fatal
-from gruserve.api.app import app_of, load_catalog, open_service
+from gruserve.api.app import app_of, load_catalog, open_context
 from gruserve.api.logs import configure_logs
 from gruserve.api.uvicorn.http import DirectHttp
 from gruserve.api.uvicorn.websocket import DirectSocket
@@ -88,7 +88,7 @@ def _stop_if_fatal() -> None:
 
 
 def _start(settings: Settings) -> FastAPI:
-    app = app_of(open_service(settings))
+    app = app_of(open_context(settings))
     # A full collection over everything imported would stall steps for tens of milliseconds.
     gc.collect()
     gc.freeze()

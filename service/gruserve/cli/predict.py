@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--id", metavar="COLUMN", help="the column that tells series apart; their rows may be interleaved")
     add("--keep", type=_names, action="extend", default=[], metavar="A,B", help="columns to copy to the output")
     add("--columns", type=_names, default=[], metavar="A,B", help="the model's columns, in the model's order")
-    add("--window", type=_count, metavar="N", help="answer on the last N rows (default: model.toml's; 0 for none)")
+    add("--window", metavar="N", help="answer on the last N rows (default: model.toml's; 0 for none)")
     add("--last", action="store_true", help="write only the last answer of each series")
     add("--decimal", choices=DECIMAL_MARKS, help="the file's decimal mark, if its numbers don't show it")
     add("--header-line", type=_count, metavar="N", help="the header's line, if it can't be found; 0 for none")
@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from gruserve.arguments import parse_number
     from gruserve.scoring.job import STANDARD_INPUT, Job, score_file
     from gruserve.scoring.table import Dialect
 
@@ -48,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
         id_column=arguments.id,
         keep=arguments.keep,
         columns=arguments.columns,
-        window=arguments.window,
+        window=None if arguments.window is None else parse_number(arguments.window),
         last=arguments.last,
         encoding=arguments.encoding,
         dialect=Dialect(DECIMAL_MARKS.get(arguments.decimal), arguments.header_line),

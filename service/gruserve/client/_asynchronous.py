@@ -9,7 +9,7 @@ import httpx
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 
-from gruserve.client._exchange import DEFAULT_URL, Answer, Call, Endpoint, Operation, Outcome, Pause, Silence, T
+from gruserve.client._exchange import DEFAULT_URL, Answer, Endpoint, Operation, Outcome, Pause, Request, Silence, T
 from gruserve.client._operations import Server, SessionFacts, Stream
 from gruserve.results import Result, State
 
@@ -73,9 +73,9 @@ class AsyncClient:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    async def _send(self, call: Call) -> Outcome:
+    async def _send(self, request: Request) -> Outcome:
         try:
-            reply = await self._http.request(call.method, call.path, content=call.body)
+            reply = await self._http.request(request.method, request.path, content=request.body)
         except httpx.TransportError as error:
             return Silence(error)
         return Answer(reply.status_code, reply.content, reply.headers.get("Retry-After", ""))
@@ -121,17 +121,17 @@ class AsyncSession(SessionFacts):
         async with self._turn:
             return await _drive(operation, self._send)
 
-    async def _send(self, call: Call) -> Outcome:
-        if call.socket is None:
-            return await self._client._send(call)
+    async def _send(self, request: Request) -> Outcome:
+        if request.socket is None:
+            return await self._client._send(request)
         try:
-            socket = self._socket or await self._connect(call.socket)
-            await socket.send(call.body, text=True)
+            socket = self._socket or await self._connect(request.socket)
+            await socket.send(request.body, text=True)
             async with asyncio.timeout(self._client._endpoint.timeout_s):
                 return Answer(None, await socket.recv())
         except InvalidStatus:
             # A refused handshake may not say why. The same step over HTTP does, or gets through.
-            return await self._client._send(call)
+            return await self._client._send(request)
         except BaseException as error:
             # Its reply may still come, and must not be taken for that of the next step.
             await self._disconnect()
@@ -153,7 +153,7 @@ class AsyncSession(SessionFacts):
         await self._closing.aclose()
 
 
-async def _drive(operation: Operation[T], send: Callable[[Call], Awaitable[Outcome]]) -> T:
+async def _drive(operation: Operation[T], send: Callable[[Request], Awaitable[Outcome]]) -> T:
     outcome = None
     while True:
         try:

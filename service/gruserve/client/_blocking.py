@@ -10,7 +10,7 @@ import httpx
 from websockets.exceptions import InvalidStatus, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
-from gruserve.client._exchange import DEFAULT_URL, Answer, Call, Endpoint, Operation, Outcome, Pause, Silence, T
+from gruserve.client._exchange import DEFAULT_URL, Answer, Endpoint, Operation, Outcome, Pause, Request, Silence, T
 from gruserve.client._operations import Server, SessionFacts, Stream
 from gruserve.results import Result, State
 
@@ -83,9 +83,9 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _send(self, call: Call) -> Outcome:
+    def _send(self, request: Request) -> Outcome:
         try:
-            reply = self._http.request(call.method, call.path, content=call.body)
+            reply = self._http.request(request.method, request.path, content=request.body)
         except httpx.TransportError as error:
             return Silence(error)
         return Answer(reply.status_code, reply.content, reply.headers.get("Retry-After", ""))
@@ -137,16 +137,16 @@ class Session(SessionFacts):
         with self._turn:
             return _drive(operation, self._send)
 
-    def _send(self, call: Call) -> Outcome:
-        if call.socket is None:
-            return self._client._send(call)
+    def _send(self, request: Request) -> Outcome:
+        if request.socket is None:
+            return self._client._send(request)
         try:
-            socket = self._socket or self._connect(call.socket)
-            socket.send(call.body, text=True)
+            socket = self._socket or self._connect(request.socket)
+            socket.send(request.body, text=True)
             return Answer(None, socket.recv(self._client._endpoint.timeout_s))
         except InvalidStatus:
             # A refused handshake may not say why. The same step over HTTP does, or gets through.
-            return self._client._send(call)
+            return self._client._send(request)
         except BaseException as error:
             # Its reply may still come, and must not be taken for that of the next step.
             self._disconnect()
@@ -169,7 +169,7 @@ class Session(SessionFacts):
         self._closing.close()
 
 
-def _drive(operation: Operation[T], send: Callable[[Call], Outcome]) -> T:
+def _drive(operation: Operation[T], send: Callable[[Request], Outcome]) -> T:
     outcome = None
     while True:
         try:

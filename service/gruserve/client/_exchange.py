@@ -23,7 +23,7 @@ _BY_CODE = {kind.code: kind for kind in GruserveError.__subclasses__()}
 
 
 @dataclass(frozen=True)
-class Call:
+class Request:
     """With a `socket` path, the body goes over that WebSocket in place of HTTP."""
 
     method: str
@@ -55,7 +55,7 @@ class Silence:
 
 T = TypeVar("T")
 Outcome: TypeAlias = Answer | Silence | None
-Operation: TypeAlias = Generator[Call | Pause, Outcome, T]
+Operation: TypeAlias = Generator[Request | Pause, Outcome, T]
 
 
 class Endpoint:
@@ -78,11 +78,11 @@ class Endpoint:
     def socket_url(self, path: str) -> str:
         return "ws" + self.url.removeprefix("http") + path
 
-    def request(self, call: Call) -> Operation[Any]:
+    def request(self, request: Request) -> Operation[Any]:
         """The reply's document. An error's `details` say whether an `earlier_try_may_have_applied`."""
         deadline, pause_s, unsure = None, FIRST_PAUSE_S, False
         while True:
-            outcome = yield call
+            outcome = yield request
             if isinstance(outcome, Answer):
                 status, document = _read(outcome)
                 if status < 300:

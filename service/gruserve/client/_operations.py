@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
-from gruserve.client._exchange import Call, Endpoint, Operation
+from gruserve.client._exchange import Endpoint, Operation, Request
 from gruserve.client._values import decode, encode
 from gruserve.errors import SessionExists, SessionExpired, StepConflict, UnknownModel, UnknownSession, VersionMismatch
 from gruserve.results import Result, State
@@ -23,11 +23,11 @@ class Server:
         self._listings: dict[tuple[str, str], dict[str, Any]] = {}
 
     def models(self) -> Operation[list[dict[str, Any]]]:
-        reply = yield from self.endpoint.request(Call("GET", "/models"))
+        reply = yield from self.endpoint.request(Request("GET", "/models"))
         return list(reply)
 
     def model(self, name: str) -> Operation[dict[str, Any]]:
-        return dict((yield from self.endpoint.request(Call("GET", f"/models/{quote(name, safe='')}"))))
+        return dict((yield from self.endpoint.request(Request("GET", f"/models/{quote(name, safe='')}"))))
 
     def listing(self, name: str, version: str) -> Operation[dict[str, Any]]:
         """Replies hold no dtypes, so they come from the model's description."""
@@ -42,7 +42,7 @@ class Server:
         self, inputs: Any, model: str | None, version: str | None, state: State | None, return_state: bool
     ) -> Operation[Result]:
         body = encode(model=model, inputs=inputs, return_state=return_state or None, **_pinned(version, state))
-        reply = yield from self.endpoint.request(Call("POST", "/predict", body))
+        reply = yield from self.endpoint.request(Request("POST", "/predict", body))
         listing = yield from self.listing(reply["model"], reply["version"])
         after = State(reply["version"], decode(reply["state"], listing["state"], True)) if return_state else None
         outputs = decode(reply["outputs"], listing["outputs"], batched=True)
@@ -60,7 +60,7 @@ class Server:
         else:
             yield from self._check_unused(id)
         try:
-            reply = yield from self.endpoint.request(Call("POST", path, encode(id=id, **members)))
+            reply = yield from self.endpoint.request(Request("POST", path, encode(id=id, **members)))
         except SessionExists as error:
             if not error.details.get("earlier_try_may_have_applied"):
                 raise
@@ -68,12 +68,12 @@ class Server:
         return Stream(self, reply, (yield from self.listing(reply["model"], reply["version"])), websocket)
 
     def resume(self, id: str, websocket: bool) -> Operation["Stream"]:
-        reply = yield from self.endpoint.request(Call("GET", _session_path(id)))
+        reply = yield from self.endpoint.request(Request("GET", _session_path(id)))
         return Stream(self, reply, (yield from self.listing(reply["model"], reply["version"])), websocket)
 
     def _check_unused(self, id: str) -> Operation[None]:
         try:
-            yield from self.endpoint.request(Call("GET", _session_path(id)))
+            yield from self.endpoint.request(Request("GET", _session_path(id)))
         except (UnknownSession, SessionExpired):
             return
         raise SessionExists(f"session {id!r} exists; go on with it through resume(), or choose another id")
@@ -84,7 +84,7 @@ class _Sent:
     """A step numbered `step`, or a reset or restore just before that step."""
 
     step: int
-    call: Call
+    request: Request
 
 
 class Stream:
@@ -101,20 +101,20 @@ class Stream:
 
     def step(self, inputs: Any) -> Operation[Result]:
         socket = f"{self._path}/stream" if self._websocket else None
-        call = Call("POST", f"{self._path}/steps", encode(inputs=inputs, step=self.next_step), socket)
-        reply = yield from self._change(call)
+        request = Request("POST", f"{self._path}/steps", encode(inputs=inputs, step=self.next_step), socket)
+        reply = yield from self._change(request)
         self.next_step += 1
         outputs = decode(reply["outputs"], self._listing["outputs"], batched=False)
         return Result(outputs, version=self.version, labels=reply.get("labels"), step=reply["step"])
 
     def reset(self) -> Operation[None]:
-        yield from self._change(Call("POST", f"{self._path}/reset"))
+        yield from self._change(Request("POST", f"{self._path}/reset"))
 
     def restore(self, state: State) -> Operation[None]:
-        yield from self._change(Call("PUT", f"{self._path}/state", encode(**_pinned(None, state))))
+        yield from self._change(Request("PUT", f"{self._path}/state", encode(**_pinned(None, state))))
 
     def state(self) -> Operation[State]:
-        reply = yield from self._request(Call("GET", f"{self._path}/state"))
+        reply = yield from self._request(Request("GET", f"{self._path}/state"))
         return State(reply["version"], decode(reply["state"], self._listing["state"], batched=False))
 
     def fork(self, id: str | None) -> Operation["Stream"]:
@@ -129,26 +129,26 @@ class Stream:
 
     def delete(self) -> Operation[None]:
         try:
-            yield from self._server.endpoint.request(Call("DELETE", self._path))
+            yield from self._server.endpoint.request(Request("DELETE", self._path))
         except (UnknownSession, SessionExpired):
             return
 
-    def _change(self, call: Call) -> Operation[Any]:
-        reply = yield from self._request(call)
-        self._sent.append(_Sent(self.next_step, call))
-        self._sent_bytes += len(call.body)
+    def _change(self, request: Request) -> Operation[Any]:
+        reply = yield from self._request(request)
+        self._sent.append(_Sent(self.next_step, request))
+        self._sent_bytes += len(request.body)
         while len(self._sent) > REPLAY_STEPS or self._sent_bytes > REPLAY_BYTES:
             forgotten = self._sent.popleft()
-            self._sent_bytes -= len(forgotten.call.body)
+            self._sent_bytes -= len(forgotten.request.body)
             self._oldest_replayable = forgotten.step + 1
         return reply
 
-    def _request(self, call: Call) -> Operation[Any]:
+    def _request(self, request: Request) -> Operation[Any]:
         try:
-            return (yield from self._server.endpoint.request(call))
+            return (yield from self._server.endpoint.request(request))
         except StepConflict as conflict:
             yield from self._catch_up(conflict)
-            return (yield from self._server.endpoint.request(call))
+            return (yield from self._server.endpoint.request(request))
 
     def _catch_up(self, conflict: StepConflict) -> Operation[None]:
         """Sends again what the server has lost. Any other conflict means a second writer, and is raised."""
@@ -157,7 +157,7 @@ class Stream:
             raise conflict
         for sent in self._sent:
             if sent.step >= expected:
-                yield from self._server.endpoint.request(sent.call)
+                yield from self._server.endpoint.request(sent.request)
 
 
 class SessionFacts:

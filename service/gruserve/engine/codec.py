@@ -143,7 +143,7 @@ class Codec:
                 raise _not_finite("state", name)
         return result
 
-    def gather(self, batches: Sequence[Batch], results: Sequence[Result], *, with_state: bool = True) -> Result:
+    def gather(self, batches: Sequence[Batch], results: Sequence[Result], with_state: bool) -> Result:
         """The finished result of a request, with its rows in their first order."""
         if len(results) == 1:
             gathered = results[0]
@@ -172,7 +172,11 @@ class Codec:
         }
 
     def _is_bare(self, name: str, values: Any) -> bool:
-        return not isinstance(values, dict) or (name in self._decoded and name not in values and bool(values))
+        """An object is a bare value only if it is a frame, with a number for each feature."""
+        if not isinstance(values, dict):
+            return True
+        takes_frames = self._processor is not None and name in self._decoded - self._processor.texts
+        return takes_frames and name not in values and any(np.isscalar(value) for value in values.values())
 
     def _decode(self, name: str, value: Any, batched: bool) -> Any:
         return self._processor.decode(name, value, batched) if self._processor and name in self._decoded else value

@@ -2,14 +2,18 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Coroutine, Hashable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, TypeVar
 
 from gruserve.engine import batches
 from gruserve.engine.batches import Batch, Result
 from gruserve.engine.model import Model
+
+T = TypeVar("T")
 
 # Work below this stays on the event loop, where it costs less than a hand-over to a thread.
 QUICK_S = 0.002
@@ -97,32 +101,69 @@ class Lane:
 
 
 class Scheduler:
-    """Steps, predictions and long work each have a thread of their own, so that none waits behind another kind."""
+    """Does all work at once, in the caller's thread: for a caller who has no event loop, and shares with no one."""
 
-    def __init__(self, observe_rows: Callable[[int], None] = lambda rows: None) -> None:
-        self._observe_rows = observe_rows
-        self._steps = Lane("steps", STEPS_BATCH_S, observe_rows)
-        self._predictions = Lane("predictions", PREDICTIONS_BATCH_S, observe_rows)
-        self._long_thread = ThreadPoolExecutor(1, "gruserve-long")
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        complete(work)
 
     def run_now(self, model: Model, batch: Batch) -> Result:
         """For a quick batch that the caller has gathered itself."""
-        self._observe_rows(batch.rows)
         return batches.run(model, batch)
 
     def runs_steps_like(self, model: Model, frames: int) -> bool:
         """Then a few more should join the next batch: run now, they would read all the weights for themselves."""
+        return False
+
+    async def run(self, model: Model, batch: Batch, *, steps: bool = False) -> Result:
+        return batches.run_alone(model, batch)
+
+    async def aside(self, function: Callable[..., T], *arguments: Any) -> T:
+        return function(*arguments)
+
+    async def close(self, patience_s: float) -> None:
+        """Gives what was spawned so long to finish, and drops the rest."""
+
+
+class SharedScheduler(Scheduler):
+    """Steps, predictions and long work each have a thread of their own, so that none waits behind another kind."""
+
+    def __init__(self, observe_rows: Callable[[int], None]) -> None:
+        self._observe_rows = observe_rows
+        self._steps = Lane("steps", STEPS_BATCH_S, observe_rows)
+        self._predictions = Lane("predictions", PREDICTIONS_BATCH_S, observe_rows)
+        self._long_thread = ThreadPoolExecutor(1, "gruserve-long")
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def run_now(self, model: Model, batch: Batch) -> Result:
+        self._observe_rows(batch.rows)
+        return batches.run(model, batch)
+
+    def runs_steps_like(self, model: Model, frames: int) -> bool:
         return self._steps.running == (model, frames)
 
-    def submit(self, model: Model, batch: Batch, *, steps: bool = False) -> asyncio.Future[Result]:
+    async def run(self, model: Model, batch: Batch, *, steps: bool = False) -> Result:
         lane = self._steps if steps else self._predictions
         if model.seconds(batch.rows, batch.frames) > lane.batch_s:
-            return asyncio.create_task(self._run_long(model, batch))
+            return await self._run_long(model, batch)
         job = Job(model, batch, asyncio.get_running_loop().create_future())
         lane.add(job)
-        return job.future
+        return await job.future
 
-    def close(self) -> None:
+    async def aside(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.to_thread(function, *arguments)
+
+    async def close(self, patience_s: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience_s):
+                while self._tasks:
+                    await asyncio.wait(self._tasks)
+        for task in self._tasks:
+            task.cancel()
         self._steps.close()
         self._predictions.close()
         self._long_thread.shutdown(wait=False, cancel_futures=True)
@@ -134,6 +175,16 @@ class Scheduler:
         while (result := await loop.run_in_executor(self._long_thread, batches.next_slice, slices)) is None:
             pass
         return result
+
+
+def complete(work: Coroutine[Any, Any, T]) -> T:
+    """Runs work that has a plain `Scheduler`, and so never waits. It needs no event loop, and may be called in one."""
+    while True:
+        try:
+            work.send(None)
+        except StopIteration as end:
+            result: T = end.value
+            return result
 
 
 def _what_must_match(job: Job) -> Hashable:

@@ -14,8 +14,9 @@ from typing import Annotated, Any, Literal, TypeAlias
 import msgspec
 from msgspec import Meta, Struct
 
+from gruserve.arguments import window_length
 from gruserve.bundle.processing import Length, Side
-from gruserve.errors import Refusal
+from gruserve.errors import BadInput, Refusal
 
 FILE_NAME = "model.toml"
 MAX_BYTES = 256 * 2**20
@@ -213,11 +214,11 @@ def _sets_anything(table: dict[str, Any]) -> bool:
 
 
 def _window(toml: ModelToml, value: Any) -> int | None:
-    if value is None or value == 0:
-        return None
-    if value is True or not isinstance(value, int | float) or value % 1 != 0 or value < 0:
-        raise toml.mistake("window", "expected a whole number of frames, or 0 or false for none")
-    length: int = _table(toml, "window", int(value), Length)
+    try:
+        frames = 0 if value is None else window_length(value)
+    except BadInput:
+        raise toml.mistake("window", "expected a whole number of frames, or 0 or false for none") from None
+    length: int | None = _table(toml, "window", frames or None, Length | None)
     return length
 
 

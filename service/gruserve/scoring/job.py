@@ -32,7 +32,7 @@ class Job:
     id_column: str | None = None
     keep: list[str] = field(default_factory=list)
     columns: list[str] = field(default_factory=list)
-    window: int | None = None
+    window: object = None
     last: bool = False
     encoding: str | None = None
     dialect: Dialect = field(default_factory=Dialect)
@@ -40,7 +40,7 @@ class Job:
 
 def score_file(model: Model, job: Job) -> None:
     by_id = job.id_column is not None
-    scorer = Scorer(model._loaded, model._codec, job.window, by_id=by_id, last=job.last)
+    scorer = Scorer(model, job.window, by_id=by_id, last=job.last)
     wanted, is_text = _wanted(scorer, job)
     try:
         if job.output and job.output.exists() and job.file.exists() and job.output.samefile(job.file):

@@ -2,22 +2,23 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from itertools import islice, zip_longest
+from itertools import islice
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from gruserve.arguments import UNNUMBERED, window_of
 from gruserve.bundle import Array
-from gruserve.engine.batches import rows_of, run_alone
-from gruserve.engine.codec import Codec
-from gruserve.engine.model import Model
+from gruserve.engine.batches import rows_of
+from gruserve.engine.scheduler import complete
 from gruserve.errors import BadInput, NonFiniteResult, Refusal, TooLarge
+from gruserve.library import Model
 from gruserve.scoring.columns import OutputColumns, frames_of, input_columns
 from gruserve.scoring.lines import TextFile
 from gruserve.scoring.scratch import Scratch
 from gruserve.scoring.table import Record
-from gruserve.sessions.local import LocalStreams, Move
+from gruserve.sessions.layout import Layout, WindowLayout
+from gruserve.sessions.steps import Outcome, Reply
 
 MAX_CHUNK_ROWS = 1024
 MAX_CHUNK_VALUES = 2**21
@@ -25,30 +26,21 @@ MAX_CHUNK_VALUES = 2**21
 Scored: TypeAlias = tuple[Record, list[str | None]]
 
 
-@dataclass(slots=True)
-class _Series:
-    """`fixed` are the values of the inputs that have no frames, as the series' first row has them."""
-
-    given: bytes
-    state: bytes
-    fixed: list[Any]
-
-
 class Scorer:
     """by_id: whether a record's first copied cell names its series. last: whether only a series' end is wanted."""
 
-    def __init__(self, model: Model, codec: Codec, window: int | None, *, by_id: bool, last: bool) -> None:
-        self._model, self._codec, self._by_id, self._last = model, codec, by_id, last
-        self.inputs, self.outputs = input_columns(codec), OutputColumns(codec)
+    def __init__(self, model: Model, window: Any, *, by_id: bool, last: bool) -> None:
+        self._model, self._codec, self._new_service = model._loaded, model._codec, model._service
+        self._by_id, self._last = by_id, last
+        self.inputs, self.outputs = input_columns(self._codec), OutputColumns(self._codec)
         self._framed = [column for column in self.inputs if column.axis is not None]
         self._fixed = [column for column in self.inputs if column.axis is None]
+        window = window_of(self._model.manifest, window) or (self._fixed_length() if window is None else 0)
         if window and not self._framed:
-            raise Refusal("--window needs a model whose input is made of frames")
-        if window is None:
-            window = model.manifest.processing.window or self._fixed_length()
-        steps = self._framed and (window or model.signature.streams)
-        self._streams = LocalStreams(model, codec, window or False) if steps else None
-        frame_for_frame = all(tensor.time_axis is not None and not tensor.pace for tensor in model.signature.outputs)
+            raise Refusal("a window needs a model whose input is made of frames")
+        steps = self._framed and (window or model.streams)
+        self._layout = model._versions.layout(self._model, window) if steps else None
+        frame_for_frame = all(t.time_axis is not None and not t.pace for t in self._model.signature.outputs)
         self._row_by_row = not last and bool(window or not frame_for_frame)
         width = self.inputs[-1].part.stop + len(self.outputs.titles)
         self._chunk_rows = max(1, min(MAX_CHUNK_ROWS, MAX_CHUNK_VALUES // (width * (window or 1))))
@@ -58,11 +50,16 @@ class Scorer:
         if not self._framed:
             for chunk in self._chunks(records):
                 yield from self._score_rows(file, chunk)
-        elif self._streams is None:
+        elif self._layout is None:
             yield from self._score_whole(file, records, scratch)
         else:
             for chunk in self._chunks(records):
-                scored = self._score_steps(file, self._streams, chunk, scratch)
+                try:
+                    scored = self._score_steps(file, self._layout, chunk, scratch, self._row_by_row)
+                except Refusal:
+                    # Only steps of one row can name the line at fault.
+                    self._score_steps(file, self._layout, chunk, scratch, row_by_row=True)
+                    raise
                 if self._last:
                     scratch.put("last", ((self._series_of(record), (record, cells)) for record, cells in scored))
                 else:
@@ -81,30 +78,49 @@ class Scorer:
         return record.copied[0] if self._by_id else ""
 
     def _score_steps(
-        self, file: TextFile, streams: LocalStreams, chunk: list[Record], scratch: Scratch
+        self, file: TextFile, layout: Layout, chunk: list[Record], scratch: Scratch, row_by_row: bool
     ) -> list[Scored]:
-        rows: dict[str, list[Record]] = {}
+        """The chunk is one message of steps, to sessions that live only as long as that takes."""
+        series: dict[str, list[Record]] = {}
         for record in chunk:
-            rows.setdefault(self._series_of(record), []).append(record)
-        series = {name: self._resume(file, streams, scratch.get("state", name), own) for name, own in rows.items()}
-        steps = [[[record] for record in own] if self._row_by_row else [own] for own in rows.values()]
-        # A stream's steps follow one another, but windows can all run at once.
-        rounds = [[step for own in steps for step in own]] if streams.layout.window else zip_longest(*steps)
+            series.setdefault(self._series_of(record), []).append(record)
+        service = self._new_service()
+        kept: dict[str, Any] = {}
+        keys: list[str] = []
+        steps, inputs = [], []
+        for name, rows in series.items():
+            given, state, fixed = scratch.get("state", name) or self._start(file, layout, rows[0])
+            self._check_fixed(file, fixed, rows)
+            for step in [[record] for record in rows] if row_by_row else [rows]:
+                # A stream's steps follow one another, but windows can all run at once, in a session each.
+                if layout.window or step[0] is rows[0]:
+                    complete(service.open(key := str(len(keys)), self._model, layout, given, state))
+                with _blaming(file, step[0]):
+                    values = [record.values for record in step]
+                    read = layout.read_values({column.tensor.name: column.value(values) for column in self._framed})
+                if isinstance(layout, WindowLayout):
+                    state = layout.slide(state, *read)[1]
+                keys.append(key)
+                steps.append(step)
+                inputs.append(lambda layout, session, read=read: read)
+            kept[name] = key, given, fixed
+        outcomes: list[Outcome] = []
+        service.submit(keys, [UNNUMBERED] * len(keys), inputs, outcomes.extend, pipelined=False)
         scored = []
-        for some in rounds:
-            scored += self._run_round(file, streams, [step for step in some if step], series)
-        scratch.put("state", ((name, (one.given, one.state, one.fixed)) for name, one in series.items()))
+        for step, outcome in zip(steps, outcomes, strict=True):
+            if not isinstance(outcome, Reply):
+                with _blaming(file, step[0]):
+                    raise outcome
+            scored += self._answered(step, outcome.arrays())
+        for name, (key, given, fixed) in kept.items():
+            kept[name] = given, complete(service.peek(key)).state, fixed
+        scratch.put("state", kept.items())
         return scored
 
-    def _resume(self, file: TextFile, streams: LocalStreams, saved: Any, rows: list[Record]) -> _Series:
-        if saved:
-            series = _Series(*saved)
-        else:
-            with _blaming(file, rows[0]):
-                given = streams.layout.read_given({c.tensor.name: c.value([rows[0].values]) for c in self._fixed})
-            series = _Series(given, streams.layout.zero_state, self._fixed_values(rows[0]))
-        self._check_fixed(file, series.fixed, rows)
-        return series
+    def _start(self, file: TextFile, layout: Layout, first: Record) -> tuple[bytes, bytes, list[Any]]:
+        with _blaming(file, first):
+            given, state = layout.read_start({c.tensor.name: c.value([first.values]) for c in self._fixed})
+        return given, state, self._fixed_values(first)
 
     def _fixed_values(self, record: Record) -> list[Any]:
         return [record.values[column.part] for column in self._fixed]
@@ -115,45 +131,6 @@ class Scorer:
                 if record.values[column.part] != values:
                     problem = f"input {column.tensor.name!r} has no time axis, but changes within a series"
                     raise file.mistake(record.line, f"{problem}; tell the series apart with --id")
-
-    def _run_round(
-        self, file: TextFile, streams: LocalStreams, steps: list[list[Record]], series: Mapping[str, _Series]
-    ) -> list[Scored]:
-        owners = [series[self._series_of(step[0])] for step in steps]
-        moves, before = [], []
-        for step, owner in zip(steps, owners, strict=True):
-            before.append(owner.state)
-            try:
-                moves.append(self._prepare(streams, owner.given, owner.state, step))
-            except BadInput:
-                self._find_fault(file, streams, owner.given, owner.state, step)
-                raise
-            owner.state = moves[-1].state
-        try:
-            results = streams.run(moves)
-        except (BadInput, NonFiniteResult):
-            for step, owner, state in zip(steps, owners, before, strict=True):
-                self._find_fault(file, streams, owner.given, state, step)
-            raise
-        scored = []
-        for step, owner, move, outputs in zip(steps, owners, moves, results, strict=True):
-            owner.state = move.state
-            scored += self._answered(step, outputs)
-        return scored
-
-    def _prepare(self, streams: LocalStreams, given: bytes, state: bytes, step: list[Record]) -> Move:
-        values = [record.values for record in step]
-        return streams.prepare(given, state, {column.tensor.name: column.value(values) for column in self._framed})
-
-    def _find_fault(
-        self, file: TextFile, streams: LocalStreams, given: bytes, state: bytes, step: list[Record]
-    ) -> None:
-        """Goes over a step that failed a row at a time, to name the line."""
-        for record in step:
-            with _blaming(file, record):
-                move = self._prepare(streams, given, state, [record])
-                streams.run([move])
-            state = move.state
 
     def _answered(self, rows: list[Record], outputs: Mapping[str, Array]) -> list[Scored]:
         rows = rows[-1:] if self._last else rows
@@ -178,7 +155,7 @@ class Scorer:
     def _score_rows(self, file: TextFile, chunk: list[Record]) -> Iterator[Scored]:
         inputs = self._model.manifest.processing.inputs
         # Such a layer pads to the longest text of a call, and one row must not change another's answer.
-        pads_to_longest = any(around.vectorizer and not around.vectorizer.length for around in inputs)
+        pads_to_longest = any(given.vectorizer and not given.vectorizer.length for given in inputs)
         results = None
         if self._model.signature.batches and not pads_to_longest:
             with suppress(BadInput, NonFiniteResult, TooLarge):
@@ -195,11 +172,10 @@ class Scorer:
             inputs[column.tensor.name] = (
                 values if column.text else values[0] if axis is None else np.stack(values, axis)
             )
-        batches = self._codec.read_request(inputs)
-        result = self._codec.gather(batches, [run_alone(self._model, batch) for batch in batches], with_state=False)
+        outputs = complete(self._new_service().predict(self._model, self._codec.read_request(inputs))).outputs
         found: list[dict[str, Array]] = [{} for _ in series]
         for tensor in self._model.signature.outputs:
-            rows = result.outputs[tensor.name]
+            rows = outputs[tensor.name]
             for own, row in zip(found, [rows] if tensor.batch_axis is None else rows_of(tensor, rows), strict=True):
                 own[tensor.name] = np.asarray(row)
         return found

@@ -1,33 +1,30 @@
 """What a model's sessions take at creation and in each step, and what they keep in between."""
 
 import struct
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Mapping
+from itertools import chain, starmap
+from typing import Any
 
 import msgspec
 import numpy as np
+from xxhash import xxh32_intdigest
 
 from gruserve.bundle import Array, Tensor
 from gruserve.bundle.axes import frame_axis
-from gruserve.engine.batches import Batch
 from gruserve.engine.codec import Codec
 from gruserve.engine.tensors import STRUCT_CODES, TensorReader, without_batch
-from gruserve.errors import BadInput, NotStreamable, TooLarge
+from gruserve.errors import BadInput, NotStreamable, TooLarge, VersionMismatch
 from gruserve.sessions.packing import MAX_KEPT_PACKINGS, Packing, Packings
+from gruserve.sessions.record import Session
 
-
-class Carrier(Protocol):
-    """A session, or a stream in the caller's process."""
-
-    given: bytes
-    state: bytes
+_NUMBERS = frozenset({float, int})
 
 
 class Layout:
     """For a stream, which carries the model's own state.
 
     raw_sizes: the sizes of binary message that have been seen to be right, and that need no change before they run.
-    plain_frame: packs one frame, if a step is a single list of frames of floats that need no change.
+    shapes: a digest of the tensors that a session keeps as bytes, which two bundles of one version may not share.
     """
 
     window = 0
@@ -44,30 +41,69 @@ class Layout:
         self.state = Packings(signature.state).of(())
         self.zero_state = bytes(self.state.size)
         self.raw_sizes: dict[int, Packing] = {}
-        self.scales = any(name in codec.scaled for name in names)
         self.batches = signature.batches
-        self.plain_frame = _plain_frame(stepped[0]) if len(stepped) == 1 and not self.scales else None
+        kept = self.given.tensors, stepped if self.window else signature.state, signature.outputs
+        described = [[(t.name, t.dtype, without_batch(t)) for t in tensors] for tensors in kept]
+        self.shapes = xxh32_intdigest(msgspec.json.encode(described)) or 1
+        self._takes_as_is = not self.window and codec.scaled.isdisjoint(names)
+        self._plain_frame = _plain_frame(stepped[0]) if len(stepped) == 1 and self._takes_as_is else None
         self._batch_readers = [TensorReader("input", tensor, batched=True) for tensor in stepped]
         self._readers = {t.name: codec.reader("input", t, batched=False) for t in [*stepped, *self.given.tensors]}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return layout_of, (self.codec, self.window)
 
-    def read_given(self, inputs: Any) -> bytes:
-        hint = "; inputs with a time axis come with each step, and the others at creation"
-        values = self.codec.by_name("input", self.given.tensors, inputs, hint)
-        packing, data = self.given.pack(self._read(values))
-        return packing.tag + data
+    def require_fit(self, session: Session) -> None:
+        if (session.version, session.window) != (self.codec.manifest.version, self.window):
+            raise VersionMismatch("the session was replaced by one of another model while this request was read")
+        if session.shapes not in (0, self.shapes):
+            problem = f"the session is from a bundle of version {session.version} with other tensors, or another order"
+            raise VersionMismatch(f"{problem}; serve that bundle again, or delete the session and create a new one")
+        session.shapes = self.shapes
 
-    def read_step(self, inputs: Any) -> tuple[Packing, bytes]:
+    def read_start(self, inputs: Any, state: Any = None) -> tuple[bytes, bytes]:
+        """The inputs that are given once, and the first state."""
+        hint = "; inputs with a time axis come with each step, and the others at creation"
+        packing, data = self.given.pack(self._read(self.codec.by_name("input", self.given.tensors, inputs, hint)))
+        return packing.tag + data, self.zero_state if state is None else self.read_state(state)
+
+    def read(self, inputs: Any, session: Session) -> tuple[Packing, bytes]:
+        """A step's inputs: a binary message, values, or a function that reads them given this layout and the session.
+
+        Values that need no scaling may be left for `check_values`, which costs less for a whole batch.
+        """
+        if isinstance(inputs, bytes):
+            return self._read_raw(inputs)
+        if callable(inputs):
+            read: tuple[Packing, bytes] = inputs(self, session)
+            return read
+        data = self._pack_plainly(inputs)
+        return (packing, data) if (packing := self.raw_sizes.get(len(data))) else self.read_values(inputs)
+
+    def read_values(self, inputs: Any) -> tuple[Packing, bytes]:
         hint = "; inputs without a time axis come once, at creation" if self.given.tensors else ""
-        values = self.codec.by_name("input", self.inputs.tensors, inputs, hint)
-        packing, data = self.inputs.pack(self._read(values))
+        packing, data = self.inputs.pack(self._read(self.codec.by_name("input", self.inputs.tensors, inputs, hint)))
         self._check_lengths(packing)
+        if self._takes_as_is and packing.lengths == (packing.frames,) * len(packing.tensors):
+            if len(self.raw_sizes) >= MAX_KEPT_PACKINGS:
+                self.raw_sizes.clear()
+            self.raw_sizes[len(data)] = packing
         return packing, data
 
-    def read_raw(self, data: bytes) -> tuple[Packing, bytes]:
-        """A binary message. Unless they need scaling, its values are left for `check_values`."""
+    def check_values(self, arrays: Mapping[str, Array]) -> None:
+        for reader in self._batch_readers:
+            reader.check_values(arrays[reader.tensor.name])
+
+    def reply_values(self, packing: Packing) -> int:
+        return self.codec.reply_values(1, packing.most_frames)
+
+    def read_state(self, values: Any) -> bytes:
+        return b"".join(array.tobytes() for array in self.codec.read_state(values, batched=False).values())
+
+    def show_state(self, state: bytes) -> dict[str, Array]:
+        return self.state.unpack(state)
+
+    def _read_raw(self, data: bytes) -> tuple[Packing, bytes]:
         names = [tensor.name for tensor in self.inputs.tensors]
         if self.inputs.free_axes != len(names):
             raise BadInput(f"the size of a binary message can't tell the shapes of {names}; send this step as JSON")
@@ -76,34 +112,19 @@ class Layout:
         if rest or not frames:
             problem = f"must hold one or more whole frames of {frame_size} bytes, but has {len(data)} bytes"
             raise BadInput(f"a binary message for input {', '.join(map(repr, names))} {problem}")
-        packing = self.inputs.of((frames,) * len(names))
-        self._check_lengths(packing)
-        if self.scales or self.window:
-            return self.read_step(packing.unpack(data))
-        if len(self.raw_sizes) < MAX_KEPT_PACKINGS:
-            self.raw_sizes[len(data)] = packing
-        return packing, data
+        return self.read_values(self.inputs.of((frames,) * len(names)).unpack(data))
 
-    def check_values(self, arrays: Mapping[str, Array]) -> None:
-        for reader in self._batch_readers:
-            reader.check_values(arrays[reader.tensor.name])
-
-    def batch(self, packing: Packing, feeds: dict[str, Array], carriers: Sequence[Carrier]) -> Batch:
-        """Completes the stacked inputs of some steps with what their streams carry."""
-        count = len(carriers)
-        states = [bytes(self.state.size)] * count if self.window else [carrier.state for carrier in carriers]
-        feeds |= self.state.stack_stored(states)
-        if self.given.tensors:
-            start = self.given.tag_size
-            given = [carrier.given[start:] for carrier in carriers]
-            feeds |= self.given.tagged(carriers[0].given).stack_stored(given)
-        return Batch(feeds, count, packing.most_frames)
-
-    def read_state(self, values: Any) -> bytes:
-        return b"".join(array.tobytes() for array in self.codec.read_state(values, batched=False).values())
-
-    def show_state(self, state: bytes) -> dict[str, Array]:
-        return self.state.unpack(state)
+    def _pack_plainly(self, frames: Any) -> bytes:
+        """The usual step, one list of frames of floats, needs no NumPy. Any other, or a faulty one, gives nothing."""
+        if type(frames) is dict and len(frames) == 1:
+            frames = frames.get(self.inputs.tensors[0].name)
+        if self._plain_frame is None or type(frames) is not list:
+            return b""
+        try:
+            strict = _NUMBERS.issuperset(map(type, chain.from_iterable(map(list.__iter__, frames))))
+            return b"".join(starmap(self._plain_frame.pack, frames)) if strict else b""
+        except (TypeError, OverflowError, struct.error):
+            return b""
 
     def _read(self, values: Mapping[str, Any]) -> dict[str, Array]:
         return {name: self.codec.read_unbatched(self._readers[name], value) for name, value in values.items()}
@@ -159,8 +180,7 @@ class WindowLayout(Layout):
 
     def read_state(self, values: Any) -> bytes:
         values = self.codec.by_name("state", self.inputs.tensors, values)
-        empty = self.show_state(b"")
-        if all(isinstance(values[name], list) and values[name] == array.tolist() for name, array in empty.items()):
+        if all(_is_like(values[name], empty) for name, empty in self.show_state(b"").items()):
             return b""
         arrays = {t.name: TensorReader("state", t, batched=False).read(values[t.name]) for t in self.inputs.tensors}
         packing, data = self.inputs.pack(arrays)
@@ -196,6 +216,12 @@ class WindowLayout(Layout):
         if len(packing.tensors) > 1 and len(set((lengths := self._lengths(packing)).values())) > 1:
             found = {tensor.name: length for tensor, length in lengths.items()}
             raise BadInput(f"the inputs of a window session must be equally long, but their frames are {found}")
+
+
+def _is_like(value: Any, empty: Array) -> bool:
+    if isinstance(value, np.ndarray) and not value.size:
+        value = value.tolist()
+    return isinstance(value, list) and value == empty.tolist()
 
 
 def _plain_frame(tensor: Tensor) -> struct.Struct | None:

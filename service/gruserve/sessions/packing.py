@@ -32,7 +32,7 @@ class Packing:
 
     def __init__(self, tensors: Sequence[Tensor], lengths: Sequence[int], frames_axes: Sequence[int | None]) -> None:
         free = iter(lengths)
-        self.tensors = tensors
+        self.tensors, self.lengths = tensors, lengths
         self.shapes = [tuple(a if isinstance(a, int) else next(free) for a in without_batch(t)) for t in tensors]
         self.tag = struct.pack(f"<{len(lengths)}I", *lengths)
         self.seed = zlib.crc32(self.tag)

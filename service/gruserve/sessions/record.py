@@ -23,6 +23,7 @@ class Session(msgspec.Struct, array_like=True, gc=False):
     step: the next number expected. given: the inputs from creation. window: 0 for a stream.
     replies, older_replies: the latest steps, oldest first, for their retries.
     doubtful: a crash may have lost steps. expired: only the fact is still kept, or see `ended`.
+    shapes: `Layout.shapes` of what it holds, or 0 in a record from before that was kept.
     """
 
     revision: bytes
@@ -38,6 +39,7 @@ class Session(msgspec.Struct, array_like=True, gc=False):
     older_replies: bytes = b""
     doubtful: bool = False
     expired: bool = False
+    shapes: Count = 0
 
     @property
     def ended(self) -> bool:

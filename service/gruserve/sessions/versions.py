@@ -1,42 +1,43 @@
-"""The models that requests name, and the versions that sessions are pinned to."""
+"""The models that requests name, the versions that sessions are pinned to, and how each reads its requests."""
 
 import asyncio
 import re
-from typing import NamedTuple
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
-from gruserve.catalog.catalog import Catalog
+from gruserve.arguments import window_of
 from gruserve.engine.codec import Codec
 from gruserve.engine.limits import Limits
 from gruserve.engine.model import Model
 from gruserve.errors import VersionMismatch
 from gruserve.sessions.layout import Layout, layout_of
 from gruserve.sessions.record import Session
-from gruserve.sessions.stores.base import Store
 
 VERSION = re.compile(r"[0-9a-f]{16,64}")
+MAX_KEPT_WINDOWS = 64
 
 
-class Pinned(NamedTuple):
-    model: Model
-    layout: Layout
+class Models(Protocol):
+    """As a `Catalog` has them."""
+
+    def current(self, name: str | None) -> Model: ...
+
+    def loaded(self, name: str, version: str) -> Model | None: ...
+
+    def fetch(self, name: str, version: str) -> Model: ...
 
 
 class Versions:
-    def __init__(self, catalog: Catalog, limits: Limits) -> None:
-        self.catalog = catalog
-        self._pinned: dict[tuple[str, str, int], Pinned] = {}
-        self._limits = limits
+    def __init__(self, models: Models, limits: Limits) -> None:
+        self.loaded = models.loaded
+        self.limits = limits
+        self._models = models
         self._codecs: WeakKeyDictionary[Model, Codec] = WeakKeyDictionary()
+        self._layouts: WeakKeyDictionary[Model, dict[int, Layout]] = WeakKeyDictionary()
         self._fetching = asyncio.Lock()
 
-    def codec(self, model: Model) -> Codec:
-        if (codec := self._codecs.get(model)) is None:
-            codec = self._codecs[model] = Codec(model.manifest, self._limits)
-        return codec
-
     async def choose(self, name: str | None, version: str | None) -> Model:
-        model = self.catalog.current(name)
+        model = self._models.current(name)
         if version is None or version == model.version:
             return model
         if not VERSION.fullmatch(version):
@@ -44,25 +45,26 @@ class Versions:
         return await self.fetch(model.name, version)
 
     async def fetch(self, name: str, version: str) -> Model:
-        if (model := self.catalog.loaded(name, version)) is not None:
+        if (model := self.loaded(name, version)) is not None:
             return model
         async with self._fetching:
-            return self.catalog.loaded(name, version) or await asyncio.to_thread(self.catalog.fetch, name, version)
+            return self.loaded(name, version) or await asyncio.to_thread(self._models.fetch, name, version)
 
-    def pin(self, model: Model, window: int) -> Pinned:
-        key = model.name, model.version, window
-        if (pinned := self._pinned.get(key)) is None or pinned.model is not model:
-            pinned = self._pinned[key] = Pinned(model, layout_of(self.codec(model), window))
-        return pinned
+    def codec(self, model: Model) -> Codec:
+        return self._codecs.get(model) or self._codecs.setdefault(model, Codec(model.manifest, self.limits))
 
-    def if_loaded(self, session: Session) -> Pinned | None:
-        model = self.catalog.loaded(session.model, session.version)
-        return None if model is None else self.pin(model, session.window)
+    def layout(self, model: Model, window: Any) -> Layout:
+        """For a new session, with the window that its caller asks for."""
+        return self._layout(model, window_of(model.manifest, window))
 
-    async def of(self, session: Session) -> Pinned:
-        return self.pin(await self.fetch(session.model, session.version), session.window)
+    def layout_for(self, model: Model, session: Session) -> Layout:
+        layout = self._layout(model, session.window)
+        layout.require_fit(session)
+        return layout
 
-    def sweep(self, store: Store) -> None:
-        # It would otherwise hold unloaded models, and a layout for every window that was ever asked for.
-        self._pinned.clear()
-        self.catalog.unload_unused(lambda model: store.pins(model.name, model.version))
+    def _layout(self, model: Model, window: int) -> Layout:
+        kept = self._layouts.get(model) or {}
+        if (layout := kept.get(window)) is None:
+            layout = layout_of(self.codec(model), window)
+            self._layouts[model] = (kept if len(kept) < MAX_KEPT_WINDOWS else {}) | {window: layout}
+        return layout

@@ -139,7 +139,7 @@ class Targets:
         server, (session, stepped), bystander = self.server, self.open(rng), self.server.session()
         server.step(session, stepped)
         server.step(bystander, X[:1])
-        store, ids = server.service.store, [path.rpartition("/")[2] for path in (session, bystander)]
+        store, ids = server.context.store, [path.rpartition("/")[2] for path in (session, bystander)]
         [old] = asyncio.run(store.load([f"-/{ids[0]}"]))
         fields = msgspec.structs.asdict(old)
         name = rng.choice(["state", "given", "replies", "window", "step", None])

@@ -14,9 +14,10 @@ from gruserve.api.compat import oip_wire
 from gruserve.api.compat.oip_sequences import SequenceStep
 from gruserve.api.compat.oip_wire import DATATYPES, InferRequest
 from gruserve.api.compat.versions import CURRENT, named_model, wanted_version
-from gruserve.api.http.routes import respond, respond_json, service_of
+from gruserve.api.context import context_of
+from gruserve.api.http.routes import respond, respond_json
 from gruserve.api.replies import JSON
-from gruserve.bundle import Array
+from gruserve.bundle import Array, Manifest
 from gruserve.engine.model import Model
 from gruserve.errors import BadInput
 
@@ -32,19 +33,19 @@ router = APIRouter(prefix="/v2", include_in_schema=False)
 @router.post("/models/{name}/infer")
 @router.post("/models/{name}/versions/{version}/infer")
 async def infer(request: Request) -> Response:
-    service = service_of(request)
-    async with service.bodies.read(request) as chunks:
+    context = context_of(request)
+    async with context.bodies.read(request) as chunks:
         large = sum(map(len, chunks)) > SMALL_BODY_BYTES
         header, binary = await _aside_if(large, _split, chunks, request.headers.get(HEADER_LENGTH))
-        async with service.bodies.parse(header) as document:
+        async with context.bodies.parse(header) as document:
             asked = await document.apply(oip_wire.read_request)
         arrays = await _aside_if(large, oip_wire.read_tensors, asked, binary)
         if asked.parameters.sequence_id:
-            model, outputs, step = await SequenceStep(request, asked, arrays).apply()
+            manifest, outputs, step = await SequenceStep(request, asked, arrays).apply()
         else:
-            model, step = await named_model(request), None
-            outputs = await _predict(request, model, asked, arrays, large)
-    return await _reply(request, asked, model, outputs, step)
+            model = await named_model(request)
+            manifest, outputs, step = model.manifest, await _predict(request, model, asked, arrays, large), None
+    return await _reply(request, asked, manifest, outputs, step)
 
 
 @router.get("")
@@ -81,7 +82,7 @@ async def model_metadata(request: Request) -> Response:
 @router.get("/models/{name}/versions/{version}/config")
 async def model_config(request: Request) -> Response:
     """Triton leaves a leading batch axis out of `dims`, and says so with a `max_batch_size` above 0."""
-    model, settings = await named_model(request), service_of(request).settings
+    model, settings = await named_model(request), context_of(request).settings
     signature = model.signature
     batch_first = all(tensor.batch_axis == 0 for tensor in signature.inputs + signature.outputs)
     config: dict[str, Any] = {"name": model.name, "platform": PLATFORMS[model.manifest.runtime]}
@@ -102,11 +103,11 @@ async def model_config(request: Request) -> Response:
 
 @router.post("/repository/index")
 async def repository_index(request: Request) -> Response:
-    service = service_of(request)
-    async with service.bodies.document(request) as document:
+    context = context_of(request)
+    async with context.bodies.document(request) as document:
         only_ready = await document.apply(wants_only_ready)
-    index = {name: {"state": "UNAVAILABLE", "reason": why} for name, why in service.catalog.problems().items()}
-    served = {model.name: {"version": CURRENT, "state": "READY"} for model in service.catalog.models()}
+    index = {name: {"state": "UNAVAILABLE", "reason": why} for name, why in context.catalog.problems().items()}
+    served = {model.name: {"version": CURRENT, "state": "READY"} for model in context.catalog.models()}
     listed = served if only_ready else index | served
     return await respond_json([{"name": name} | listed[name] for name in sorted(listed)])
 
@@ -132,7 +133,7 @@ def _split(chunks: list[bytes], stated: str | None) -> tuple[list[bytes], memory
 async def _predict(
     request: Request, model: Model, asked: InferRequest, arrays: dict[str, Array], large: bool
 ) -> dict[str, Array]:
-    parameters, service = asked.parameters, service_of(request)
+    parameters, service = asked.parameters, context_of(request).service
     if parameters.sequence_start or parameters.sequence_end or parameters.step is not None or parameters.window:
         raise BadInput(
             "sequence_start, sequence_end, step and window need a sequence_id other than 0 and the empty one"
@@ -140,7 +141,7 @@ async def _predict(
     oip_wire.check_outputs(asked, model.signature.outputs)
     codec = service.versions.codec(model)
     batches = await _aside_if(large, codec.read_request, arrays)
-    outputs = (await service.run(model, codec, batches, with_state=False)).outputs
+    outputs = (await service.predict(model, batches)).outputs
     for name, rows in outputs.items():
         if isinstance(rows, list):
             raise BadInput(f"the rows of output {name!r} differ in length, which a tensor can't; send them one by one")
@@ -148,17 +149,17 @@ async def _predict(
 
 
 async def _reply(
-    request: Request, asked: InferRequest, model: Model, outputs: dict[str, Array], step: int | None
+    request: Request, asked: InferRequest, manifest: Manifest, outputs: dict[str, Array], step: int | None
 ) -> Response:
-    labels = {around.name: around.labels for around in model.manifest.processing.outputs}
+    labels = {output.name: output.labels for output in manifest.processing.outputs}
     classifies = any(wanted.parameters.classification for wanted in asked.outputs or ())
     size = sum(array.nbytes for array in outputs.values())
     large = size > (SMALL_CLASSIFICATION_BYTES if classifies else SMALL_BODY_BYTES)
     entries, blobs = await _aside_if(large, oip_wire.write_outputs, asked, outputs, labels)
-    reply: dict[str, Any] = {"model_name": model.name, "model_version": wanted_version(request) or CURRENT}
+    reply = {"model_name": request.path_params["name"], "model_version": wanted_version(request) or CURRENT}
     if asked.id is not None:
         reply["id"] = asked.id
-    reply["parameters"] = {"version": model.version} | ({} if step is None else {"step": step})
+    reply["parameters"] = {"version": manifest.version} | ({} if step is None else {"step": step})
     pieces = await replies.encode(reply | {"outputs": entries})
     response = respond(pieces + blobs, media_type="application/octet-stream" if blobs else JSON)
     if blobs:
@@ -167,7 +168,7 @@ async def _reply(
 
 
 def _tensors(request: Request, model: Model) -> list[list[dict[str, Any]]]:
-    describe = service_of(request).versions.codec(model).describe
+    describe = context_of(request).service.versions.codec(model).describe
     return [
         [
             {

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct, field
 
-from gruserve.api.schemas import MAX_STEP
+from gruserve.arguments import MAX_STEP
 from gruserve.bundle import Array, Tensor
 from gruserve.engine.tensors import TensorReader, check_nesting
 from gruserve.errors import BadInput, TooLarge
@@ -77,7 +77,7 @@ def read_request(document: Any) -> InferRequest:
     """For a large body this runs in the parser process."""
     check_nesting(document)
     try:
-        request = msgspec.convert(_with_integers(document, HEAD_DEPTH), InferRequest)
+        request = msgspec.convert(_normalized(document, HEAD_DEPTH), InferRequest)
         f"{request.id}{request.parameters.sequence_id}".encode()
     except (msgspec.ValidationError, UnicodeError) as error:
         raise BadInput(f"the inference request is wrong: {error!s:.200}") from None
@@ -144,14 +144,15 @@ def write_outputs(
     return entries, blobs
 
 
-def _with_integers(value: Any, depth: int) -> Any:
-    """2.0 is a valid integer here as on every route, and is how some languages write all numbers."""
+def _normalized(value: Any, depth: int) -> Any:
+    """As on every route, 2.0 is a valid integer and null means absent: that is how some languages write them."""
     if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
         return int(value)
     if depth and isinstance(value, list) and len(value) <= MAX_TENSORS:
-        return [_with_integers(item, depth - 1) for item in value]
+        return [_normalized(item, depth - 1) for item in value]
     if depth and isinstance(value, dict):
-        return {key: item if key == "data" else _with_integers(item, depth - 1) for key, item in value.items()}
+        present = [(key, item) for key, item in value.items() if item is not None]
+        return {key: item if key == "data" else _normalized(item, depth - 1) for key, item in present}
     return value
 
 

@@ -8,7 +8,8 @@ from fastapi import APIRouter, Request, Response
 
 from gruserve.api import replies
 from gruserve.api.compat.versions import CURRENT, named_model, wanted_version
-from gruserve.api.http.routes import respond, respond_json, service_of
+from gruserve.api.context import context_of
+from gruserve.api.http.routes import respond, respond_json
 from gruserve.engine.batches import Batch
 from gruserve.engine.codec import Codec
 from gruserve.engine.tensors import check_nesting
@@ -21,7 +22,7 @@ router = APIRouter(prefix="/v1/models", include_in_schema=False)
 
 
 class _PredictRequest(msgspec.Struct):
-    signature_name: str = ""
+    signature_name: str | None = None
     instances: list[Any] | None = None
     inputs: Any = None
 
@@ -29,13 +30,12 @@ class _PredictRequest(msgspec.Struct):
 @router.post("/{name}:predict")
 @router.post("/{name}/versions/{version}:predict")
 async def predict(request: Request) -> Response:
-    service = service_of(request)
-    async with service.bodies.document(request) as document:
+    context = context_of(request)
+    async with context.bodies.document(request) as document:
         model = await named_model(request)
-        codec = service.versions.codec(model)
+        codec = context.service.versions.codec(model)
         by_row, batches = await document.apply(read_request, codec)
-        document.release()
-        outputs = (await service.run(model, codec, batches, with_state=False)).outputs
+    outputs = (await context.service.predict(model, batches)).outputs
     answer: Any = next(iter(outputs.values())) if len(outputs) == 1 else outputs
     if by_row and len(outputs) > 1:
         answer = [dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True)]
@@ -58,7 +58,7 @@ async def status(request: Request) -> Response:
 @router.get("/{name}/versions/{version}/metadata")
 async def metadata(request: Request) -> Response:
     model = await named_model(request)
-    describe = service_of(request).versions.codec(model).describe
+    describe = context_of(request).service.versions.codec(model).describe
     signature = {
         "inputs": {tensor.name: _tensor_info(describe(tensor)) for tensor in model.signature.inputs},
         "outputs": {tensor.name: _tensor_info(describe(tensor)) for tensor in model.signature.outputs},
@@ -78,34 +78,43 @@ def read_request(document: Any, codec: Codec) -> tuple[bool, list[Batch]]:
         raise BadInput(f'the body is wrong: {error!s:.200}; expected an object with "instances" or "inputs"') from None
     if (request.instances is None) == (request.inputs is None):
         raise BadInput('the body must have either "instances" (row form) or "inputs" (column form), and not both')
-    if request.signature_name not in ("", SIGNATURE):
+    if request.signature_name not in (None, "", SIGNATURE):
         raise BadInput(f"there is no signature {request.signature_name!r:.100}; use {SIGNATURE}, or leave it out")
-    tensors = codec.signature.inputs
-    given = request.inputs if request.instances is None else _columns(request.instances, codec)
-    inputs = dict(codec.by_name("input", tensors, given))
-    for tensor in tensors:
+    inputs = _by_name(request.inputs, codec) if request.instances is None else _columns(request.instances, codec)
+    for tensor in codec.signature.inputs:
         if codec.describe(tensor).get("text"):
             inputs[tensor.name] = _decode_base64(tensor.name, inputs[tensor.name], depth=2)
     return request.instances is not None, codec.read_request(inputs)
 
 
-def _columns(instances: list[Any], codec: Codec) -> Any:
+def _columns(instances: list[Any], codec: Codec) -> dict[str, Any]:
     tensors = codec.signature.inputs
     if any(tensor.batch_axis != 0 for tensor in tensors + codec.signature.outputs):
         raise BadInput('"instances" needs a model whose tensors all start with the batch axis; send "inputs"')
-    names = [tensor.name for tensor in tensors]
-    if len(names) == 1 and not (instances and isinstance(instances[0], dict) and names[0] in instances[0]):
-        return instances
-    for index, instance in enumerate(instances):
-        if not isinstance(instance, dict) or instance.keys() != set(names):
-            raise BadInput(f"instance {index} must be an object with exactly the inputs {names}")
-    return {name: [instance[name] for instance in instances] for name in names}
+    rows = []
+    for instance in instances:
+        try:
+            rows.append(_by_name(instance, codec))
+        except BadInput as error:
+            raise BadInput(f"in instance {len(rows)}, {error}", **error.details) from None
+    return {tensor.name: [row[tensor.name] for row in rows] for tensor in tensors}
+
+
+def _by_name(values: Any, codec: Codec) -> dict[str, Any]:
+    tensors = codec.signature.inputs
+    if len(tensors) == 1 and _is_base64(values) and codec.describe(tensors[0]).get("text"):
+        return {tensors[0].name: values}
+    return dict(codec.by_name("input", tensors, values))
+
+
+def _is_base64(value: Any) -> bool:
+    return isinstance(value, dict) and value.keys() == {"b64"}
 
 
 def _decode_base64(name: str, value: Any, depth: int) -> Any:
     if isinstance(value, list) and depth:
         return [_decode_base64(name, item, depth - 1) for item in value]
-    if not (isinstance(value, dict) and value.keys() == {"b64"}):
+    if not _is_base64(value):
         return value
     try:
         return base64.b64decode(value["b64"], validate=True).decode()

@@ -2,7 +2,7 @@
 
 from starlette.requests import Request
 
-from gruserve.api.http.routes import service_of
+from gruserve.api.context import context_of
 from gruserve.engine.model import Model
 from gruserve.errors import UnknownModel, VersionMismatch
 
@@ -16,7 +16,8 @@ def wanted_version(request: Request) -> str | None:
 
 
 async def named_model(request: Request) -> Model:
+    versions = context_of(request).service.versions
     try:
-        return await service_of(request).versions.choose(request.path_params["name"], wanted_version(request))
+        return await versions.choose(request.path_params["name"], wanted_version(request))
     except VersionMismatch as error:
         raise UnknownModel(f"{error}; the current version also answers to {CURRENT}") from None

@@ -2,17 +2,23 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from gruserve.api import binary, replies, requests
 from gruserve.api.bodies import SMALL_BODY_BYTES
+from gruserve.api.context import Context
 from gruserve.api.float_json import parse_floats
-from gruserve.api.schemas import PredictRequest
-from gruserve.api.service import Prediction, Service
+from gruserve.api.schemas import PredictRequest, StepRequest
 from gruserve.engine.batches import Batch
 from gruserve.engine.codec import Codec
+from gruserve.engine.model import Model
 from gruserve.errors import BadInput
-from gruserve.sessions.step import UNNUMBERED, Step
+from gruserve.service import Service
+from gruserve.sessions.layout import Layout
+from gruserve.sessions.packing import Packing
+from gruserve.sessions.record import Session
+from gruserve.sessions.steps import Reply
 
 MAX_PLANS = 64
 
@@ -21,57 +27,62 @@ def is_binary(content_type: str) -> bool:
     return content_type.partition(";")[0].strip().lower() == binary.MEDIA_TYPE
 
 
-async def predict_json(service: Service, chunks: Sequence[bytes]) -> list[bytes]:
-    if (prediction := await _predict_floats(service, chunks)) is None:
-        async with service.bodies.parse(chunks) as document:
-            prediction = await service.predict(document)
-    return await replies.with_labels(prediction.as_reply(), service.versions.codec(prediction.model))
+async def predict_json(context: Context, chunks: Sequence[bytes]) -> list[bytes]:
+    service, batches = context.service, None
+    if sum(map(len, chunks)) <= SMALL_BODY_BYTES and (floats := parse_floats(b"".join(chunks))) is not None:
+        # A fault is told in the terms of the JSON, so the general way has to find it again.
+        with suppress(BadInput):
+            request = requests.read_head(floats, PredictRequest)
+            model = await service.versions.choose(request.model, request.version)
+            if (codec := service.versions.codec(model)).takes_only_floats:
+                batches = requests.read_batches(floats, codec)
+    if batches is None:
+        async with context.bodies.parse(chunks) as document:
+            request = await document.apply(requests.read_head, PredictRequest)
+            model = await service.versions.choose(request.model, request.version)
+            batches = await document.apply(requests.read_batches, codec := service.versions.codec(model))
+    return await replies.with_labels(await _predict(service, model, request, batches), codec)
 
 
-async def predict_binary(service: Service, chunks: Sequence[bytes]) -> list[bytes]:
-    small = sum(map(len, chunks)) <= SMALL_BODY_BYTES
+async def predict_binary(context: Context, chunks: Sequence[bytes]) -> list[bytes]:
+    service, small = context.service, sum(map(len, chunks)) <= SMALL_BODY_BYTES
     body = b"".join(chunks) if small else await asyncio.to_thread(b"".join, chunks)
     head = binary.head_of(body)
-    plan = service.plans.get(head)
-    if plan is not None and plan.size == len(body) and plan.model is service.catalog.current(plan.request.model):
-        model, codec, request, batches = plan.model, plan.codec, plan.request, [plan.batch_of(body)]
+    plan = context.plans.get(head)
+    if plan is not None and plan.size == len(body) and plan.model is context.catalog.current(plan.request.model):
+        model, request, batches = plan.model, plan.request, [plan.batch_of(body)]
     else:
         header = requests.parse_json(head[binary.HEADER_SIZE.size :])
         request = requests.read_head(header, PredictRequest)
-        model = await service.choose(request)
+        model = await service.versions.choose(request.model, request.version)
         codec = service.versions.codec(model)
         arguments = header, body, len(head), codec
         batches = _read_binary(*arguments) if small else await asyncio.to_thread(_read_binary, *arguments)
-        if small and not request.state and not codec.scaled and len(service.plans) < MAX_PLANS:
-            service.plans[head] = binary.Plan(model, codec, request, batches[0], len(head))
-    prediction = await service.run(model, codec, batches, with_state=bool(request.return_state))
-    return binary.predict_reply(prediction.as_reply())
+        if small and not request.state and not codec.scaled and len(context.plans) < MAX_PLANS:
+            context.plans[head] = binary.Plan(model, codec, request, batches[0], len(head))
+    return binary.predict_reply(await _predict(service, model, request, batches))
 
 
-async def step_json(
-    service: Service, owner: str, session_id: str, chunks: Sequence[bytes], number: int = UNNUMBERED, *, pipelined: bool
-) -> Step:
+async def step_json(context: Context, key: str, chunks: Sequence[bytes], number: int, *, pipelined: bool) -> Reply:
+    service = context.service
     if sum(map(len, chunks)) <= SMALL_BODY_BYTES:
-        step = Step(owner + session_id, b"".join(chunks), number, pipelined, read=requests.read_json_step)
-        return await service.stepper.apply(step)
-    async with service.bodies.parse(chunks) as document:
-        return await service.step(owner, session_id, document, number, pipelined=pipelined)
+        return await service.step(key, *requests.read_step(b"".join(chunks), number), pipelined=pipelined)
+    async with context.bodies.parse(chunks) as document:
+        number = requests.number_of(await document.apply(requests.read_head, StepRequest), number)
+        reader = await service.layout_of(await service.peek(key))
+        tag, data = await document.apply(requests.read_step_inputs, reader)
+
+    def read_already(layout: Layout, session: Session) -> tuple[Packing, bytes]:
+        reader.require_fit(session)
+        return layout.inputs.tagged(tag), data
+
+    return await service.step(key, read_already, number, pipelined=pipelined)
 
 
-async def _predict_floats(service: Service, chunks: Sequence[bytes]) -> Prediction | None:
-    """None unless the body is right, and holds only floats for a model that takes only floats. Then nothing has run."""
-    if sum(map(len, chunks)) > SMALL_BODY_BYTES or (document := parse_floats(b"".join(chunks))) is None:
-        return None
-    try:
-        request = requests.read_head(document, PredictRequest)
-        model = await service.choose(request)
-        codec = service.versions.codec(model)
-        if not codec.takes_only_floats:
-            return None
-        batches = requests.read_batches(document, codec)
-    except BadInput:
-        return None
-    return await service.run(model, codec, batches, with_state=bool(request.return_state))
+async def _predict(service: Service, model: Model, request: PredictRequest, batches: list[Batch]) -> dict[str, Any]:
+    outputs, state = await service.predict(model, batches, return_state=bool(request.return_state))
+    reply = {"model": model.name, "version": model.version, "outputs": outputs}
+    return reply if state is None else reply | {"state": state}
 
 
 def _read_binary(header: Any, body: bytes, start: int, codec: Codec) -> list[Batch]:

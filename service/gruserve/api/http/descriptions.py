@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from gruserve.api.service import Service
+from gruserve.api.context import Context
 from gruserve.engine.model import Model
 
 
-def describe_model(service: Service, model: Model) -> dict[str, Any]:
-    signature, manifest, describe = model.signature, model.manifest, service.versions.codec(model).describe
+def describe_model(context: Context, model: Model) -> dict[str, Any]:
+    signature, manifest, describe = model.signature, model.manifest, context.service.versions.codec(model).describe
     layers = [
         {"name": layer.name, "kind": layer.kind, "recurrent": layer.recurrent}
         | {"device": model.placement.get(layer.name, model.device)}
@@ -17,7 +17,7 @@ def describe_model(service: Service, model: Model) -> dict[str, Any]:
         "why_not_streaming": signature.why_not_streaming,
         "window": manifest.processing.window,
         "warnings": manifest.warnings,
-        "error": service.catalog.problems().get(model.name),
+        "error": context.catalog.problems().get(model.name),
     }
     return {
         "name": model.name,
@@ -28,13 +28,13 @@ def describe_model(service: Service, model: Model) -> dict[str, Any]:
         "streams": signature.streams,
         "device": model.device,
         "layers": layers,
-        "old_versions": service.catalog.old_versions(model.name),
+        "old_versions": context.catalog.old_versions(model.name),
     } | {name: value for name, value in optional.items() if value}
 
 
-def describe_models(service: Service) -> list[dict[str, Any]]:
+def describe_models(context: Context) -> list[dict[str, Any]]:
     """Those that are served, then those whose files never could be."""
-    served = {model.name: describe_model(service, model) for model in service.catalog.models()}
+    served = {model.name: describe_model(context, model) for model in context.catalog.models()}
     nothing: dict[str, Any] = {
         "version": None,
         "inputs": [],
@@ -43,7 +43,7 @@ def describe_models(service: Service) -> list[dict[str, Any]]:
         "streams": False,
         "device": None,
     }
-    problems = sorted(service.catalog.problems().items())
+    problems = sorted(context.catalog.problems().items())
     return [
         *served.values(),
         *({"name": name, **nothing, "error": why} for name, why in problems if name not in served),

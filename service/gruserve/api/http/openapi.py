@@ -12,9 +12,9 @@ from fastapi.openapi.utils import get_openapi
 from fastapi.staticfiles import StaticFiles
 
 from gruserve.api import problems, schemas
+from gruserve.api.context import Context
 from gruserve.api.http.examples import SESSION_ID, examples_of
 from gruserve.api.replies import JSON, dumps
-from gruserve.api.service import Service
 from gruserve.engine.model import Model
 
 REFERENCE = "#/components/schemas/{name}"
@@ -38,14 +38,14 @@ def documented(tag: str, request: Any, reply: Any, status: int = 200) -> dict[st
     return {"tags": [tag], "status_code": status, "responses": responses, "openapi_extra": extra}
 
 
-def add_docs(app: FastAPI, service: Service) -> None:
+def add_docs(app: FastAPI, context: Context) -> None:
     def openapi(request: Request) -> Response:
-        return Response(dumps(_document(app, service, service.catalog.models(), request)), media_type=JSON)
+        return Response(dumps(_document(app, context, context.catalog.models(), request)), media_type=JSON)
 
     def docs(request: Request) -> Response:
         # The page needs no key, so behind keys it carries a document that names no model.
-        locked = bool(service.settings.api_keys)
-        inline = {"spec": orjson.loads(dumps(_document(app, service, [], request)))} if locked else {}
+        locked = bool(context.settings.api_keys)
+        inline = {"spec": orjson.loads(dumps(_document(app, context, [], request)))} if locked else {}
         return get_swagger_ui_html(
             openapi_url="" if locked else "openapi.json",
             title=app.title,
@@ -65,13 +65,13 @@ def _content(media_type: str, kind: Any) -> dict[str, Any]:
     return {media_type: {"schema": schema}}
 
 
-def _document(app: FastAPI, service: Service, models: Sequence[Model], request: Request) -> dict[str, Any]:
+def _document(app: FastAPI, context: Context, models: Sequence[Model], request: Request) -> dict[str, Any]:
     document = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
     components = document.setdefault("components", {})
     components.setdefault("schemas", {}).update(msgspec.json.schema_components(SCHEMAS, ref_template=REFERENCE)[1])
     if root := request.scope.get("root_path"):
         document["servers"] = [{"url": root}]
-    if service.settings.api_keys:
+    if context.settings.api_keys:
         components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         document["security"] = [{"key": []}]
     examples = {model.name: examples_of(model) for model in models}

@@ -6,24 +6,20 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
-from starlette.requests import HTTPConnection
 
 from gruserve.api import binary, replies, requests, schemas
+from gruserve.api.context import context_of
 from gruserve.api.guard import OWNER
 from gruserve.api.http import answers
 from gruserve.api.http.descriptions import describe_model, describe_models
 from gruserve.api.http.openapi import documented
 from gruserve.api.replies import JSON
-from gruserve.api.service import Service
+from gruserve.arguments import UNNUMBERED, new_id
+from gruserve.sessions.record import Session
 
 JOINED_BYTES = 2**20
 
 router = APIRouter()
-
-
-def service_of(connection: HTTPConnection) -> Service:
-    service: Service = connection.app.state.service
-    return service
 
 
 def respond(pieces: list[bytes], status: int = 200, media_type: str = JSON) -> Response:
@@ -42,84 +38,101 @@ async def respond_json(value: Any, status: int = 200) -> Response:
     return respond(await replies.encode(value), status)
 
 
+async def _respond_session(id: str, session: Session, status: int = 200) -> Response:
+    described = {"id": id, "model": session.model, "version": session.version, "step": session.step}
+    return await respond_json(described | {"window": session.window} if session.window else described, status)
+
+
 @router.post("/predict", **documented("Predict", schemas.PredictRequest, schemas.PredictReply))
 async def predict(request: Request) -> Response:
     """Runs whole sequences, whose rows may differ in length. Also takes `application/octet-stream`."""
-    service = service_of(request)
-    async with service.bodies.read(request) as chunks:
+    context = context_of(request)
+    async with context.bodies.read(request) as chunks:
         if answers.is_binary(request.headers.get("content-type", "")):
-            return respond(await answers.predict_binary(service, chunks), media_type=binary.MEDIA_TYPE)
-        return respond(await answers.predict_json(service, chunks))
+            return respond(await answers.predict_binary(context, chunks), media_type=binary.MEDIA_TYPE)
+        return respond(await answers.predict_json(context, chunks))
 
 
 @router.post("/sessions", **documented("Sessions", schemas.CreateRequest, schemas.SessionReply, status=201))
 async def create_session(request: Request) -> Response:
     """Starts a stream, from zeros or from a given state."""
-    service = service_of(request)
-    async with service.bodies.document(request) as document:
-        return await respond_json(await service.create(request.scope[OWNER], document), 201)
+    context = context_of(request)
+    service = context.service
+    async with context.bodies.document(request) as document:
+        asked = await document.apply(requests.read_head, schemas.CreateRequest)
+        id = new_id(asked.id)
+        model = await service.versions.choose(asked.model, asked.version)
+        layout = service.versions.layout(model, asked.window)
+        given, state = await document.apply(requests.read_start, layout)
+    return await _respond_session(id, await service.open(request.scope[OWNER] + id, model, layout, given, state), 201)
 
 
 @router.post("/sessions/{id}/steps", **documented("Sessions", schemas.StepRequest, schemas.StepReply))
 async def step(id: str, request: Request) -> Response:
     """Applies one or more frames, without a batch axis. Steps also go over the WebSocket `/sessions/{id}/stream`."""
-    service = service_of(request)
-    async with service.bodies.read(request) as chunks:
-        applied = await answers.step_json(service, request.scope[OWNER], id, chunks, pipelined=False)
-        return respond(await replies.step_reply(applied))
+    context = context_of(request)
+    async with context.bodies.read(request) as chunks:
+        reply = await answers.step_json(context, request.scope[OWNER] + id, chunks, UNNUMBERED, pipelined=False)
+        return respond(await replies.step_reply(reply))
 
 
 @router.get("/sessions/{id}", **documented("Sessions", None, schemas.SessionReply))
 async def describe_session(id: str, request: Request) -> Response:
     """Does not renew the session's idle time."""
-    return await respond_json(await service_of(request).describe(request.scope[OWNER], id))
+    return await _respond_session(id, await context_of(request).service.describe(request.scope[OWNER] + id))
 
 
 @router.post("/sessions/{id}/reset", **documented("Sessions", None, schemas.SessionReply))
 async def reset_session(id: str, request: Request) -> Response:
     """Puts the state back to zeros. The step count runs on, and the inputs given at creation stay."""
-    service = service_of(request)
-    async with service.bodies.document(request) as document:
+    context = context_of(request)
+    async with context.bodies.document(request) as document:
         await document.apply(requests.read_head, schemas.Request)
-    return await respond_json(await service.reset(request.scope[OWNER], id))
+    return await _respond_session(id, await context.service.reset(request.scope[OWNER] + id))
 
 
 @router.post("/sessions/{id}/fork", **documented("Sessions", schemas.ForkRequest, schemas.SessionReply, status=201))
 async def fork_session(id: str, request: Request) -> Response:
     """Makes a copy that goes its own way."""
-    service = service_of(request)
-    async with service.bodies.document(request) as document:
-        return await respond_json(await service.fork(request.scope[OWNER], id, document), 201)
+    context, owner = context_of(request), request.scope[OWNER]
+    async with context.bodies.document(request) as document:
+        fork_id = new_id((await document.apply(requests.read_head, schemas.ForkRequest)).id)
+    return await _respond_session(fork_id, await context.service.fork(owner + id, owner + fork_id), 201)
 
 
 @router.get("/sessions/{id}/state", **documented("Sessions", None, schemas.State))
 async def get_state(id: str, request: Request) -> Response:
-    return await respond_json(await service_of(request).get_state(request.scope[OWNER], id))
+    state = await context_of(request).service.state(request.scope[OWNER] + id)
+    return await respond_json({"version": state.version, "state": state.tensors})
 
 
 @router.put("/sessions/{id}/state", **documented("Sessions", schemas.State, schemas.State))
 async def put_state(id: str, request: Request) -> Response:
     """Takes what GET gave, from any session of the same version."""
-    service = service_of(request)
-    async with service.bodies.document(request) as document:
-        return await respond_json(await service.put_state(request.scope[OWNER], id, document))
+    context, key = context_of(request), request.scope[OWNER] + id
+    async with context.bodies.document(request) as document:
+        version = (await document.apply(requests.read_head, schemas.State)).version
+        layout = await context.service.layout_for_state(key, version)
+        state = await document.apply(requests.read_state, layout)
+    await context.service.restore(key, layout, state)
+    return await respond_json({"version": version, "state": layout.show_state(state)})
 
 
 @router.delete("/sessions/{id}", **documented("Sessions", None, None, status=204))
 async def delete_session(id: str, request: Request) -> Response:
-    await service_of(request).sessions.delete(request.scope[OWNER] + id)
+    await context_of(request).service.delete(request.scope[OWNER] + id)
     return Response(status_code=204)
 
 
 @router.get("/models", **documented("Models", None, list[schemas.ModelReply]))
 async def list_models(request: Request) -> Response:
-    return await respond_json(describe_models(service_of(request)))
+    return await respond_json(describe_models(context_of(request)))
 
 
 @router.get("/models/{name}", **documented("Models", None, schemas.ModelReply))
 async def get_model(name: str, request: Request) -> Response:
-    service = service_of(request)
-    return await respond_json(describe_model(service, service.catalog.current(name)))
+    context = context_of(request)
+    return await respond_json(describe_model(context, context.catalog.current(name)))
 
 
 @router.head("/health/live", include_in_schema=False)
@@ -138,4 +151,4 @@ async def ready() -> dict[str, str]:
 @router.get("/metrics", tags=["Operations"], response_class=Response)
 async def metrics(request: Request) -> Response:
     """In Prometheus's text format."""
-    return Response(service_of(request).metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(context_of(request).metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -16,15 +16,15 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from gruserve.api import binary, problems, replies
 from gruserve.api.bodies import SMALL_BODY_BYTES
+from gruserve.api.context import Context
 from gruserve.api.guard import Guard, by_name
 from gruserve.api.held import NO_ROOM, UNCOUNTED_BYTES, Hold
 from gruserve.api.http import answers
 from gruserve.api.replies import JSON
-from gruserve.api.requests import read_json_step
-from gruserve.api.schemas import ID_PATTERN
-from gruserve.api.service import Service
+from gruserve.api.requests import read_step
+from gruserve.arguments import ID_PATTERN, UNNUMBERED
 from gruserve.errors import GruserveError, Overloaded
-from gruserve.sessions.step import UNNUMBERED, Step
+from gruserve.sessions.steps import Outcome, Reply
 
 STATE_KEY = "gruserve.direct"
 MAX_HEAD_BYTES = 2**16
@@ -55,14 +55,14 @@ class Caller(NamedTuple):
 class DirectRoutes:
     """What all connections share. A client sends the same headers again and again, so their verdict is kept."""
 
-    def __init__(self, service: Service, guard: Guard) -> None:
-        self.service = service
-        self.held = service.bodies.held
+    def __init__(self, context: Context, guard: Guard) -> None:
+        self.context = context
+        self.held = context.bodies.held
         self.callers: dict[tuple[tuple[bytes, bytes], ...], Caller] = {}
-        self.count_step = service.metrics.meter("/sessions/{id}/steps").count
-        self.count_prediction = service.metrics.meter("/predict").count
+        self.count_step = context.metrics.meter("/sessions/{id}/steps").count
+        self.count_prediction = context.metrics.meter("/predict").count
         self._guard = guard
-        self._max_bytes = min(SMALL_BODY_BYTES, service.bodies.max_bytes)
+        self._max_bytes = min(SMALL_BODY_BYTES, context.bodies.max_bytes)
 
     def admit(self, lines: tuple[tuple[bytes, bytes], ...]) -> Caller | None:
         headers = by_name(lines)
@@ -109,7 +109,7 @@ class DirectHttp(HttpToolsProtocol):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._routes: DirectRoutes = self.app_state[STATE_KEY]
-        self._submit = self._routes.service.stepper.submit
+        self._submit = self._routes.context.service.submit
         self._exchange: Any = Exchange()
         self._running: Any = self._exchange
         self._count = self._routes.count_step
@@ -269,10 +269,11 @@ class DirectHttp(HttpToolsProtocol):
             self._body.set(0, working=caller.held_bytes)
         if not self._key:
             answer = answers.predict_binary if caller.is_binary else answers.predict_json
-            self._spawn(BINARY_HEAD if caller.is_binary else JSON_HEAD, answer, routes.service, chunks)
+            self._spawn(BINARY_HEAD if caller.is_binary else JSON_HEAD, answer, routes.context, chunks)
             return
         try:
-            self._submit([Step(self._key, b"".join(chunks), UNNUMBERED, False, self._step_done, read_json_step)])
+            inputs, number = read_step(b"".join(chunks), UNNUMBERED)
+            self._submit((self._key,), (number,), (inputs,), self._step_done, pipelined=False)
         except GruserveError as error:
             self._refuse(error)
 
@@ -282,13 +283,13 @@ class DirectHttp(HttpToolsProtocol):
         self.parser = httptools.HttpRequestParser(self)
         self.data_received(head + rest)
 
-    def _step_done(self, step: Step) -> None:
-        if step.error is not None:
-            self._refuse(step.error)
-        elif len(step.outputs) <= replies.SMALL_REPLY_BYTES:
-            self._respond(200, JSON_HEAD, (replies.small_step_reply(step),))
+    def _step_done(self, outcomes: list[Outcome]) -> None:
+        if not isinstance(reply := outcomes[0], Reply):
+            self._refuse(reply)
+        elif len(reply.outputs) <= replies.SMALL_REPLY_BYTES:
+            self._respond(200, JSON_HEAD, (replies.small_step_reply(reply),))
         else:
-            self._spawn(JSON_HEAD, replies.step_reply, step)
+            self._spawn(JSON_HEAD, replies.step_reply, reply)
 
     def _spawn(self, head: bytes, answer: Callable[..., Awaitable[list[bytes]]], *arguments: Any) -> None:
         self.tasks.add(self.loop.create_task(self._answer(head, answer, arguments)))

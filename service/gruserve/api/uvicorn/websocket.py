@@ -12,7 +12,7 @@ from websockets.http11 import Request
 from gruserve.api.held import NO_ROOM, Hold
 from gruserve.api.uvicorn.http import STATE_KEY
 from gruserve.api.websocket.channels import Channel
-from gruserve.api.websocket.routes import DIRECT
+from gruserve.api.websocket.routes import DIRECT, STEP_FAILED
 
 # Parsing a whole read of tiny messages at once would stall the other connections.
 PARSED_AT_ONCE = 2**14
@@ -156,7 +156,9 @@ class DirectSocket(WebSocketsSansIOProtocol):
                 self.transport.write(_medium_head(kind, 126, size) + data)
             else:
                 self.transport.writelines([_long_head(kind, 127, size), data])
-        if self.read_paused or self._input.size or self.disconnected:
+        if self._channel is not None and self._channel.broken:
+            self._close(Close(CloseCode.TRY_AGAIN_LATER, STEP_FAILED))
+        elif self.read_paused or self._input.size or self.disconnected:
             self._move_on()
 
     def _move_on(self) -> None:

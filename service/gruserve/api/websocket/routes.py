@@ -6,29 +6,29 @@ from contextlib import suppress
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from starlette.websockets import WebSocketState
 
+from gruserve.api.context import context_of
 from gruserve.api.guard import KEY_SUBPROTOCOL, OWNER
-from gruserve.api.http.routes import service_of
 from gruserve.api.problems import problem_of
-from gruserve.api.schemas import MAX_STEP
 from gruserve.api.websocket.channels import Channel, SessionChannel, StreamChannel
-from gruserve.errors import BadInput
-from gruserve.sessions.step import UNNUMBERED
+from gruserve.arguments import UNNUMBERED, parse_number, whole_number
 
 # An ASGI extension of our own server: a coroutine function that carries a channel's messages without ASGI.
 DIRECT = "gruserve.direct"
 SUBPROTOCOL = "gruserve"
 POLICY_VIOLATION, TRY_AGAIN_LATER = 1008, 1013
+STEP_FAILED = "a step failed; reconnect, and send again from that step"
 
 router = APIRouter()
 
 
 @router.websocket("/sessions/{id}/stream")
 async def session_stream(id: str, socket: WebSocket) -> None:
-    service, owner = service_of(socket), socket.scope[OWNER]
+    context, key = context_of(socket), socket.scope[OWNER] + id
     with suppress(WebSocketDisconnect, OSError):
         try:
-            number = _first_number(socket.query_params.get("step"))
-            await service.sessions.peek(owner + id)
+            text = socket.query_params.get("step")
+            number = UNNUMBERED if text is None else whole_number("step", parse_number(text))
+            await context.service.peek(key)
         except Exception as error:
             # A browser can't read the refusal of a handshake.
             problem = problem_of(error)
@@ -36,21 +36,13 @@ async def session_stream(id: str, socket: WebSocket) -> None:
             await socket.send_text(problem.body.decode())
             await socket.close(POLICY_VIOLATION if problem.status < 500 else TRY_AGAIN_LATER)
         else:
-            await _carry(socket, SessionChannel(service, owner, id, number))
+            await _carry(socket, SessionChannel(context, key, number))
 
 
 @router.websocket("/stream")
 async def stream(socket: WebSocket) -> None:
     with suppress(WebSocketDisconnect, OSError):
-        await _carry(socket, StreamChannel(service_of(socket), socket.scope[OWNER]))
-
-
-def _first_number(text: str | None) -> int:
-    if text is None:
-        return UNNUMBERED
-    if not (text.isascii() and text.isdigit() and len(text) < 20 and int(text) <= MAX_STEP):
-        raise BadInput(f"step in the URL must be a whole number from 0 up, but is {text!r:.40}")
-    return int(text)
+        await _carry(socket, StreamChannel(context_of(socket), socket.scope[OWNER]))
 
 
 async def _accept(socket: WebSocket) -> None:
@@ -68,7 +60,7 @@ async def _carry(socket: WebSocket, channel: Channel) -> None:
         return
     answers: asyncio.Queue[tuple[bytes, bool]] = asyncio.Queue()
     channel.reply = lambda data, text: answers.put_nowait((data, text))
-    while (message := await socket.receive())["type"] == "websocket.receive":
+    while not channel.broken and (message := await socket.receive())["type"] == "websocket.receive":
         text = message.get("text")
         channel.take(message["bytes"] if text is None else text.encode(), text is not None)
         data, is_text = await answers.get()
@@ -76,3 +68,5 @@ async def _carry(socket: WebSocket, channel: Channel) -> None:
         if socket.application_state is WebSocketState.CONNECTED:
             with suppress(WebSocketDisconnect):
                 await (socket.send_text(data.decode()) if is_text else socket.send_bytes(data))
+    if channel.broken and socket.application_state is WebSocketState.CONNECTED:
+        await socket.close(TRY_AGAIN_LATER, STEP_FAILED)

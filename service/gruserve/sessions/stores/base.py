@@ -18,10 +18,13 @@ class Lifetime:
     max_sessions: int
     clock: Callable[[], float] = time.time
 
-    def require_live(self, key: str, found: Session | GruserveError | None) -> Session:
+    def require_live(self, key: str, found: Session | GruserveError | None, final_step: int | None = None) -> Session:
+        """A session that has ended is still there for a retry of its `final_step`."""
         if isinstance(found, GruserveError):
             raise found
         name = key.partition("/")[2][:200]
+        if found is not None and found.ended and final_step == found.step - 1:
+            return found
         if found is not None and not found.ended:
             idle_s = self.clock() - found.used_at
             if idle_s < self.idle_timeout_s and not found.expired:
@@ -52,6 +55,9 @@ class Store(ABC):
 
     def count_error(self) -> None:
         self.errors_total += 1
+
+    def require_writable(self) -> None:  # noqa: B027
+        """For a store that writes steps after they are answered: refuses them while that fails."""
 
     @property
     @abstractmethod

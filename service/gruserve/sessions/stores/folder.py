@@ -1,13 +1,13 @@
 """Sessions in memory, with a copy in SQLite that outlives the process.
 
 Steps reach the file at the next sweep. Everything else is written before it is answered, since no step number
-would show its loss.
+would show its loss. While writing fails, steps are refused.
 """
 
 import asyncio
 import logging
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -41,6 +41,7 @@ class FolderStore(MemoryStore):
         self._file = folder / FILE_NAME
         self._unsaved: set[str] = set()
         self._writing = asyncio.Lock()
+        self._failure = ""
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with ExitStack() as held:
@@ -59,9 +60,13 @@ class FolderStore(MemoryStore):
                 f"can't keep sessions in {self._file}: {error}. Repair it, or choose another --state-dir"
             ) from None
 
-    def renew(self, keys: Sequence[str]) -> None:
-        super().renew(keys)
+    def require_writable(self) -> None:
+        if self._failure:
+            raise StoreUnavailable(self._failure)
+
+    async def commit(self, keys: Sequence[str], sessions: Sequence[Session]) -> Container[str]:
         self._unsaved.update(keys)
+        return await super().commit(keys, sessions)
 
     async def create(self, key: str, old: Session | None, new: Session) -> bool:
         async with self._writing:
@@ -82,8 +87,7 @@ class FolderStore(MemoryStore):
         try:
             while self._unsaved:
                 await self._save()
-            with self._database:
-                self._database.execute("UPDATE server SET running = 0")
+            await self._execute(("UPDATE server SET running = ?", [(0,)]))
         finally:
             self._held.close()
 
@@ -128,18 +132,24 @@ class FolderStore(MemoryStore):
                 except BaseException:
                     self._unsaved.update(some)
                     raise
+        self._failure = ""
 
     async def _write(self, sessions: list[tuple[str, Session | None]]) -> None:
         kept = [(key, record.encode(session)) for key, session in sessions if session is not None]
         gone = [(key,) for key, session in sessions if session is None]
+        await self._execute(
+            ("INSERT OR REPLACE INTO sessions VALUES (?, ?)", kept), ("DELETE FROM sessions WHERE key = ?", gone)
+        )
 
+    async def _execute(self, *statements: tuple[str, Sequence[tuple[object, ...]]]) -> None:
         def write() -> None:
             with self._database:
-                self._database.executemany("INSERT OR REPLACE INTO sessions VALUES (?, ?)", kept)
-                self._database.executemany("DELETE FROM sessions WHERE key = ?", gone)
+                for statement, rows in statements:
+                    self._database.executemany(statement, rows)
 
         try:
             await asyncio.to_thread(write)
         except sqlite3.Error as error:
             self.count_error()
-            raise StoreUnavailable(f"sessions can't be written to the state folder ({error}); try again") from error
+            self._failure = f"sessions can't be written to the state folder ({error}); try again"
+            raise StoreUnavailable(self._failure) from error

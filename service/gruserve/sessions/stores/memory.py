@@ -1,7 +1,7 @@
 """Sessions in this process's memory."""
 
 import asyncio
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Container, Sequence
 from itertools import islice, takewhile
 
@@ -30,24 +30,9 @@ class MemoryStore(Store):
         return [live(key) or tombstones(key) for key in keys]
 
     async def commit(self, keys: Sequence[str], sessions: Sequence[Session]) -> Container[str]:
-        self.renew(keys)
+        """Steps have changed the sessions themselves, so only their order is left to do."""
+        deque(map(self._live.move_to_end, keys), maxlen=0)
         return ()
-
-    def renew(self, keys: Sequence[str]) -> None:
-        """All that a commit needs here, since steps change the sessions themselves."""
-        move_to_end = self._live.move_to_end
-        for key in keys:
-            move_to_end(key)
-
-    def all_idle(self, keys: Sequence[str]) -> list[Session] | None:
-        """The sessions, if all are here, none is named twice, and none is being worked on."""
-        distinct = set(keys)
-        if len(distinct) < len(keys) or not self.busy.isdisjoint(distinct):
-            return None
-        try:
-            return list(map(self._live.__getitem__, keys))
-        except KeyError:
-            return None
 
     async def create(self, key: str, old: Session | None, new: Session) -> bool:
         self._make_room(key)

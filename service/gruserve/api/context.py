@@ -1,0 +1,89 @@
+"""What the doors of one server share: the service, and what only a server has around it."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from starlette.requests import HTTPConnection
+
+from gruserve.api.binary import Plan
+from gruserve.api.bodies import Bodies
+from gruserve.api.metrics import Metrics
+from gruserve.catalog.catalog import Catalog
+from gruserve.engine.scheduler import SharedScheduler
+from gruserve.errors import GruserveError
+from gruserve.service import Service
+from gruserve.sessions.stores.base import Lifetime, Store
+from gruserve.sessions.stores.folder import FolderStore
+from gruserve.sessions.stores.memory import MemoryStore
+from gruserve.sessions.versions import Versions
+from gruserve.settings import Settings
+
+SWEEP_S = 0.5
+
+log = logging.getLogger("gruserve.api")
+
+
+def open_store(settings: Settings, clock: Callable[[], float]) -> Store:
+    lifetime = Lifetime(settings.idle_timeout, settings.remember_expired, settings.max_sessions, clock)
+    if settings.store != "memory":
+        from gruserve.sessions.stores.redis import RedisStore
+
+        return RedisStore(lifetime, settings.store)
+    return MemoryStore(lifetime) if settings.state_dir is None else FolderStore(lifetime, settings.state_dir)
+
+
+class Context:
+    def __init__(self, settings: Settings, catalog: Catalog, clock: Callable[[], float] = time.time) -> None:
+        self.settings = settings
+        self.catalog = catalog
+        self.store = open_store(settings, clock)
+        self.bodies = Bodies(settings)
+        self.metrics = Metrics(self.store, self.bodies.held, lambda: self.service.depth)
+        scheduler = SharedScheduler(self.metrics.batch_rows.observe)
+        self.service: Service = Service(Versions(catalog, settings.limits), self.store, scheduler)
+        self.plans: dict[bytes, Plan] = {}
+        self._stopping = asyncio.Event()
+        self._sweeper: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        if self._sweeper is None:
+            self._sweeper = asyncio.create_task(self._keep_sweeping())
+            self.catalog.watch()
+
+    async def close(self, patience_s: float) -> None:
+        self._stopping.set()
+        try:
+            if self._sweeper is not None:
+                await self._sweeper
+            await self.service.close(patience_s)
+        finally:
+            await self.bodies.close()
+            await asyncio.to_thread(self.catalog.close)
+
+    async def sweep(self) -> None:
+        await self.bodies.sweep()
+        self.plans.clear()
+        self.catalog.unload_unused(lambda model: self.store.pins(model.name, model.version))
+        await self.store.sweep()
+
+    async def _keep_sweeping(self) -> None:
+        last_problem = ""
+        while not self._stopping.is_set():
+            try:
+                await self.sweep()
+                last_problem = ""
+            except GruserveError as error:
+                if str(error) != last_problem:
+                    log.warning("sessions can't be swept: %s", last_problem := str(error))
+            except Exception:
+                log.exception("the sweep failed")
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), SWEEP_S)
+
+
+def context_of(connection: HTTPConnection) -> Context:
+    context: Context = connection.app.state.context
+    return context
