@@ -8,8 +8,8 @@ from pathlib import Path
 import h5py
 import pytest
 
+from gruserve.conversion.graph.saved import every_layer
 from gruserve.conversion.importers.detect import import_checkpoint
-from gruserve.conversion.importers.keras.stock import every_layer
 from gruserve.conversion.importers.request import Request
 from gruserve.errors import Refusal
 from tests.support.paths import CHECKPOINTS

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from gruserve.bundle.processing import Processing
+from gruserve.bundle.processing import Processing, Record
 from gruserve.errors import Refusal
 
 FORMAT_VERSION = 1
@@ -32,10 +32,6 @@ Dtype: TypeAlias = Literal[
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
     "float16", "float32", "float64", "complex64", "complex128",
 ]  # fmt: skip
-
-
-class Record(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    pass
 
 
 class Pace(Record, frozen=True):

@@ -12,11 +12,11 @@ Length: TypeAlias = Annotated[int, Meta(ge=1, le=1_000_000)]
 Side: TypeAlias = Literal["pre", "post"]
 
 
-class Stored(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+class Record(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     pass
 
 
-class Scaler(Stored, frozen=True):
+class Scaler(Record, frozen=True):
     """The graph works on `(raw - center) / spread`. Each holds one number for each feature, or one for all."""
 
     center: tuple[float, ...]
@@ -24,7 +24,7 @@ class Scaler(Stored, frozen=True):
     clip: tuple[float, float] | None = None
 
 
-class Tokenizer(Stored, frozen=True):
+class Tokenizer(Record, frozen=True):
     """A Keras `Tokenizer` followed by `pad_sequences`.
 
     words: only those that keep their own id under `num_words`. Any other gets `unknown_id`, or is dropped without one.
@@ -42,7 +42,7 @@ class Tokenizer(Stored, frozen=True):
     truncating: Side = "pre"
 
 
-class TextVectorizer(Stored, frozen=True):
+class TextVectorizer(Record, frozen=True):
     """A Keras `TextVectorization` layer. A token's id is its place in `vocabulary`: 0 pads, and 1 is unknown.
 
     column: whether the source took strings as [batch, 1] rather than [batch].
@@ -57,7 +57,7 @@ class TextVectorizer(Stored, frozen=True):
     column: bool = True
 
 
-class InputProcessing(Stored, frozen=True):
+class InputProcessing(Record, frozen=True):
     name: str
     features: tuple[str, ...] = ()
     scaler: Scaler | None = None
@@ -65,7 +65,7 @@ class InputProcessing(Stored, frozen=True):
     vectorizer: TextVectorizer | None = None
 
 
-class OutputProcessing(Stored, frozen=True):
+class OutputProcessing(Record, frozen=True):
     """threshold: above it, an output of one number gets the second of its two labels."""
 
     name: str
@@ -75,7 +75,7 @@ class OutputProcessing(Stored, frozen=True):
     scaler: Scaler | None = None
 
 
-class Processing(Stored, frozen=True):
+class Processing(Record, frozen=True):
     """Inputs and outputs stand in the signature's order; those that need no processing are left out."""
 
     window: Length | None = None

@@ -1,6 +1,5 @@
 """From a canonical model to its ONNX graphs and their signature."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec import structs
@@ -20,12 +19,6 @@ from gruserve.conversion.ops.recurrent.cell import Cell
 from gruserve.conversion.ops.recurrent.op import Recurrent
 
 
-@dataclass(frozen=True)
-class _Lowered:
-    b: Lowering
-    results: dict[str, str]
-
-
 def to_program(model: CanonicalModel) -> Program:
     graph = model.graph
     why_not = _why_not_streaming(model)
@@ -37,17 +30,16 @@ def to_program(model: CanonicalModel) -> Program:
     lengths = {dim for _, node in nodes for value in node.outputs for dim in value.shape if isinstance(dim, Length)}
     signature = Signature(
         tuple(_input(model, name, value, lengths) for name, value in graph.inputs.items()),
-        tuple(_output(lowered.b, name, value) for name, value in graph.outputs.items()),
-        tuple(lowered.b.states),
+        tuple(_output(lowered, name, value) for name, value in graph.outputs.items()),
+        tuple(lowered.states),
         why_not,
     )
     cells = [(layer, node.op.cell) for layer, node in nodes if isinstance(node.op, Recurrent)]
 
     def write(folder: Path) -> None:
-        write_onnx(folder / ONNX_GRAPH, lowered.b, lowered.results, signature)
+        write_onnx(folder / ONNX_GRAPH, lowered, signature)
         if any(cell.fuses and cell.why_not_cudnn for _, cell in cells):
-            for_cuda = _lower(graph, streams=signature.streams, for_cuda=True)
-            write_onnx(folder / CUDA_GRAPH, for_cuda.b, for_cuda.results, signature)
+            write_onnx(folder / CUDA_GRAPH, _lower(graph, streams=signature.streams, for_cuda=True), signature)
 
     tables = {id(node.op.table): node.op.table.size for _, node in nodes if isinstance(node.op, Embedding)}
     others = sum(array.size for array in arrays_in(graph) if id(array) not in tables)
@@ -100,7 +92,7 @@ def _check_causal(graph: Graph) -> None:
         raise LooksAhead("an input has two time axes")
 
 
-def _lower(graph: Graph, *, streams: bool, for_cuda: bool = False) -> _Lowered:
+def _lower(graph: Graph, *, streams: bool, for_cuda: bool = False) -> Lowering:
     b = Lowering([*graph.inputs, *graph.outputs], streams=streams, for_cuda=for_cuda)
     for name, value in graph.inputs.items():
         for axis in value.type.time_axes:
@@ -117,7 +109,9 @@ def _lower(graph: Graph, *, streams: bool, for_cuda: bool = False) -> _Lowered:
         for axis, dim in enumerate(value.shape):
             if (length := streamed(b, dim)) and not length.is_whole:
                 results[name] = b.op("Slice", results[name], b.ints(0), progress(b, length).longest, b.ints(axis))
-    return _Lowered(b, results | {next_name(state.name): b.carried[state.name] for state in b.states})
+    for name, x in (results | {next_name(state): x for state, x in b.carried.items()}).items():
+        b.node("Identity", [x], [name])
+    return b
 
 
 def _tensor(name: str, value: Value) -> Tensor:

@@ -14,13 +14,12 @@ IR_VERSION = 8
 MAX_FILE_BYTES = 2**31 - 2**24
 
 
-def write_onnx(file: Path, b: Lowering, results: dict[str, str], signature: Signature) -> None:
-    nodes = [*b.graph.node, *(helper.make_node("Identity", [x], [name]) for name, x in results.items())]
+def write_onnx(file: Path, b: Lowering, signature: Signature) -> None:
     inputs = [_declared(tensor, tensor.name, signature) for tensor in signature.inputs + signature.state]
     outputs = [_declared(tensor, tensor.name, signature) for tensor in signature.outputs]
     outputs += [_declared(tensor, next_name(tensor.name), signature) for tensor in signature.state]
     model = helper.make_model(
-        helper.make_graph(nodes, "model", inputs, outputs),
+        helper.make_graph(b.graph.node, "model", inputs, outputs),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
         producer_name="gruserve",

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 import numpy as np
 
@@ -17,35 +17,39 @@ from gruserve.conversion.graph.shapes import Dim, TensorType
 T = TypeVar("T")
 
 
+@dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(field,))
 class Digested:
-    """A dataclass that goes into a model's version, as its fields and a `digest_name` that never changes."""
+    """Each subclass is a frozen dataclass. It goes into a version as its fields and a name that never changes."""
 
     digest_name: ClassVar[str]
 
     def __init_subclass__(cls, digest_name: str = "") -> None:
         cls.digest_name = digest_name
+        dataclass(frozen=True, eq=False)(cls)
 
 
-@dataclass(frozen=True, eq=False)
 class Op(Digested, ABC):
-    """Masks are ordinary boolean operands. The fields are all that decides the answers."""
+    """Masks are ordinary boolean operands. The fields are all that decides the answers.
+
+    Each op names its own operands, which come as TensorTypes, arrays, Wires or Keras tensors.
+    """
 
     keeps_values: ClassVar[bool] = False
     """Whether the op only moves the values of its one operand about."""
 
     @abstractmethod
-    def infer(self, *operands: TensorType) -> list[TensorType]: ...
+    def infer(self, *operands: Any, **_: Any) -> list[TensorType]: ...
 
     @abstractmethod
-    def evaluate(self, *operands: Array) -> list[Array]:
+    def evaluate(self, *operands: Any, **_: Any) -> list[Array]:
         """The plain meaning of the op on whole sequences, in the precision of its operands."""
 
     @abstractmethod
-    def lower(self, b: Lowering, *operands: Wire) -> list[str]:
+    def lower(self, b: Lowering, *operands: Any, **_: Any) -> list[str]:
         """Raises LooksAhead if `b` streams and the op can't."""
 
     @abstractmethod
-    def to_keras(self, keras: Any, *operands: Any) -> list[Any]:
+    def to_keras(self, keras: Any, *operands: Any, **_: Any) -> list[Any]:
         """The same on symbolic tensors, in stock Keras 3."""
 
     def sequence_length(self, *operands: TensorType) -> Dim | None:

@@ -101,3 +101,11 @@ class SavedKeras:
     network: Network
     era: Era
     warnings: tuple[str, ...] = ()
+
+
+def parts_of(layer: SavedLayer) -> list[SavedLayer]:
+    return layer.network.layers if layer.network else layer.inner
+
+
+def every_layer(layers: list[SavedLayer]) -> list[SavedLayer]:
+    return [found for layer in layers for found in (layer, *every_layer(parts_of(layer)))]

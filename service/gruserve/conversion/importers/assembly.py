@@ -6,11 +6,11 @@ from typing import Any
 
 from gruserve.bundle import Origin
 from gruserve.conversion.frameworks import Framework, require
-from gruserve.conversion.graph.saved import Era, Network, SavedKeras
+from gruserve.conversion.graph.saved import Era, Network, SavedKeras, every_layer
 from gruserve.conversion.importers.keras.documents import read_architecture, reading
 from gruserve.conversion.importers.keras.draft import refuse_weights_alone
 from gruserve.conversion.importers.keras.era import describe, era_of_architecture, same_rules, unstamped_era
-from gruserve.conversion.importers.keras.stock import every_layer, is_code, needs_code
+from gruserve.conversion.importers.keras.stock import is_code, needs_code
 from gruserve.conversion.importers.keras.stored import Stored, framework_for, place_weights
 from gruserve.conversion.importers.keras.topology import is_subclassed, read_network
 from gruserve.conversion.importers.request import Imported, Request
@@ -48,7 +48,7 @@ def assemble(request: Request, stored: Stored) -> Imported:
     code = [layer for layer in every_layer([call.layer for call in network.calls]) if is_code(layer)]
     if code and request.custom_objects is None:
         raise Refusal(needs_code(code[0]))
-    if not code and not weights.need_tensorflow:
+    if not code and not stored.needs_tensorflow:
         return Imported(origin, model)
     require(framework_for(era) if code else Framework.TENSORFLOW, f"running the code in {request.custom_objects}")
     from gruserve.conversion.importers.tensorflow.keras_runner import runner_for

@@ -59,8 +59,14 @@ def call_architecture(file: Path, function: str) -> tuple[Any, Any]:
     return built[0], built[1]
 
 
-def source_files(file: Path) -> list[Path]:
-    """`file`, then the modules beside or below it that have been imported: the code that decides the answers."""
+def source_digests(*files: Path) -> bytes:
+    """Of each file that decides the answers, whatever its line endings."""
+    sources = dict.fromkeys(source for file in files for source in _source_files(file))
+    return b"".join(sha256(source.read_bytes().replace(b"\r\n", b"\n")).digest() for source in sources)
+
+
+def _source_files(file: Path) -> list[Path]:
+    """`file`, then the modules beside or below it that have been imported."""
     file = file.absolute()
     found = set()
     for name, module in list(sys.modules.items()):

@@ -1,7 +1,6 @@
 """Rewrites GRU, LSTM and RNN nodes: to the time-major layout, or as a Scan of plain operators."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -10,22 +9,26 @@ from onnx import NodeProto
 
 from gruserve.conversion.onnx.builder import Builder
 from gruserve.conversion.onnx.edit import attributes, replace_all, slot, title
+from gruserve.conversion.onnx.formulas import Formula
 from gruserve.errors import Unsupported
 
 USUAL_ACTIVATIONS = {"GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"], "RNN": ["tanh"]}
-# The defaults of alpha and beta. Only an activation that has one takes a value from the node's list.
-_PARAMETERS: dict[str, tuple[float, ...]] = {
-    "sigmoid": (), "tanh": (), "relu": (), "softsign": (), "softplus": (),
-    "leakyrelu": (0.01,), "thresholdedrelu": (1.0,), "elu": (1.0,),
-    "affine": (1.0, 0.0), "scaledtanh": (1.0, 1.0), "hardsigmoid": (0.2, 0.5),
-}  # fmt: skip
-
-
-@dataclass(frozen=True)
-class _Activation:
-    name: str
-    alpha: float = 0.0
-    beta: float = 0.0
+# Each formula, and the defaults of its alpha and beta. Only an activation that has one takes it from the node's list.
+_ACTIVATIONS: dict[str, tuple[Callable[..., str], tuple[float, ...]]] = {
+    "sigmoid": (lambda f, x: f("Sigmoid", x), ()),
+    "tanh": (lambda f, x: f("Tanh", x), ()),
+    "relu": (lambda f, x: f("Relu", x), ()),
+    "softsign": (Formula.softsign, ()),
+    "softplus": (Formula.softplus, ()),
+    "leakyrelu": (Formula.leaky, (0.01,)),
+    "thresholdedrelu": (lambda f, x, alpha: f("Where", f("Greater", x, alpha), x, 0), (1.0,)),
+    "elu": (Formula.elu, (1.0,)),
+    "affine": (lambda f, x, alpha, beta: f("Add", f("Mul", x, alpha), beta), (1.0, 0.0)),
+    "scaledtanh": (lambda f, x, alpha, beta: f("Mul", f("Tanh", f("Mul", x, beta)), alpha), (1.0, 1.0)),
+    "hardsigmoid": (Formula.hard_sigmoid, (0.2, 0.5)),
+}
+# A formula, and its alpha and beta.
+_Activation = tuple[Callable[..., str], list[float]]
 
 
 def make_time_major(b: Builder, node: NodeProto) -> None:
@@ -65,10 +68,11 @@ def _activations(node: NodeProto, directions: int) -> list[_Activation]:
     values = [list(settings.get("activation_alpha", [])), list(settings.get("activation_beta", []))]
     found = []
     for name in settings.get("activations", usual)[: len(usual)]:
-        if (defaults := _PARAMETERS.get(name.lower())) is None:
+        if name.lower() not in _ACTIVATIONS:
             raise Unsupported(f"{title(node)} has the activation {name!r}, which ONNX does not define")
+        formula, defaults = _ACTIVATIONS[name.lower()]
         taken = [given.pop(0) if given else default for given, default in zip(values, defaults, strict=False)]
-        found.append(_Activation(name.lower(), *taken))
+        found.append((formula, taken))
     return found
 
 
@@ -80,7 +84,8 @@ class _Pass:
         self.node, self.dtype, self.index = node, dtype, index
         self.settings = attributes(node)
         self.units: int = self.settings["hidden_size"]
-        self.activations: list[Callable[[str], str]] = [partial(self._activate, each) for each in acts]
+        self.op = Formula(self.body, dtype)
+        self.activations = [partial(self._activate, *each) for each in acts]
         self.width = self.units * {"GRU": 3, "LSTM": 4, "RNN": 1}[node.op_type]
         self.recurrent = outer.transpose(self._input(2), 1, 0)
         self.bias = self._input(3) or outer.constant(np.zeros(2 * self.width), dtype)
@@ -101,7 +106,7 @@ class _Pass:
             lengths = outer.unsqueeze(outer.cast(lengths, np.int64), 1)
             scanned.append(outer.op("Less", outer.unsqueeze(outer.arange(outer.size(frames, 0)), 1, 2), lengths))
             is_real = body.takes(np.bool_)
-            output = body.op("Where", is_real, output, self._number(0))
+            output = self.op("Where", is_real, output, 0)
             after = [body.op("Where", is_real, new, old) for new, old in zip(after, before, strict=True)]
         for value in (*after, output):
             body.gives(value, self.dtype)
@@ -118,27 +123,24 @@ class _Pass:
         name = slot(self.node.input, index)
         return name and self.outer.pick(name, self.index)
 
-    def _number(self, value: float) -> str:
-        return self.body.constant(value, self.dtype)
+    def _activate(self, formula: Callable[..., str], parameters: list[float], value: str) -> str:
+        return formula(self.op, value, *parameters)
 
     def _gate(self, value: str, index: int) -> str:
         return self.body.slice(value, -1, index * self.units, (index + 1) * self.units)
 
     def _project(self, hidden: str) -> str:
-        return self.body.op("Add", self.body.op("MatMul", hidden, self.recurrent), self.recurrent_bias)
-
-    def _clamp(self, value: str, low: float, high: float) -> str:
-        return self.body.op("Min", self.body.op("Max", value, self._number(low)), self._number(high))
+        return self.op("Add", self.op("MatMul", hidden, self.recurrent), self.recurrent_bias)
 
     def _clip(self, value: str) -> str:
         limit = self.settings.get("clip")
-        return value if limit is None else self._clamp(value, -limit, limit)
+        return value if limit is None else self.op.clip(value, -limit, limit)
 
     def _rnn(self, frame: str, hidden: str) -> list[str]:
-        return [self.activations[0](self._clip(self.body.op("Add", frame, self._project(hidden))))]
+        return [self.activations[0](self._clip(self.op("Add", frame, self._project(hidden))))]
 
     def _gru(self, frame: str, hidden: str) -> list[str]:
-        op, (gate, candidate) = self.body.op, self.activations
+        op, (gate, candidate) = self.op, self.activations
         projected = self._project(hidden)
         both = self._clip(op("Add", frame, projected))
         update, reset = gate(self._gate(both, 0)), gate(self._gate(both, 1))
@@ -147,10 +149,10 @@ class _Pass:
         else:
             recalled = self._gate(self._project(op("Mul", reset, hidden)), 2)
         new = candidate(self._clip(op("Add", self._gate(frame, 2), recalled)))
-        return [op("Add", op("Mul", op("Sub", self._number(1), update), new), op("Mul", update, hidden))]
+        return [op("Add", op("Mul", op("Sub", 1, update), new), op("Mul", update, hidden))]
 
     def _lstm(self, frame: str, hidden: str, memory: str) -> list[str]:
-        op, (squash, candidate, output) = self.body.op, self.activations
+        op, (squash, candidate, output) = self.op, self.activations
         summed, peepholes = op("Add", frame, self._project(hidden)), self._input(7)
 
         def gate(index: int, seen: str) -> str:
@@ -160,31 +162,6 @@ class _Pass:
             return squash(self._clip(value))
 
         admit = gate(0, memory)
-        keep = op("Sub", self._number(1), admit) if self.settings.get("input_forget") else gate(2, memory)
+        keep = op("Sub", 1, admit) if self.settings.get("input_forget") else gate(2, memory)
         memory = op("Add", op("Mul", keep, memory), op("Mul", admit, candidate(self._clip(self._gate(summed, 3)))))
         return [op("Mul", gate(1, memory), output(memory)), memory]
-
-    def _activate(self, activation: _Activation, value: str) -> str:
-        """Built from the few operators that onnxruntime has in float64."""
-        op, number, alpha, beta = self.body.op, self._number, activation.alpha, activation.beta
-        match activation.name:
-            case "sigmoid" | "tanh":
-                return op(activation.name.title(), value)
-            case "relu":
-                return op("Max", value, number(0))
-            case "affine" | "hardsigmoid":
-                line = op("Add", op("Mul", value, number(alpha)), number(beta))
-                return line if activation.name == "affine" else self._clamp(line, 0, 1)
-            case "scaledtanh":
-                return op("Mul", number(alpha), op("Tanh", op("Mul", value, number(beta))))
-            case "softsign":
-                return op("Div", value, op("Add", number(1), op("Abs", value)))
-            case "softplus":
-                tail = op("Log", op("Add", number(1), op("Exp", op("Neg", op("Abs", value)))))
-                return op("Add", op("Max", value, number(0)), tail)
-            case "thresholdedrelu":
-                return op("Where", op("Greater", value, number(alpha)), value, number(0))
-        below = op("Min", value, number(0))
-        if activation.name == "elu":
-            below = op("Sub", op("Exp", below), number(1))
-        return op("Add", op("Max", value, number(0)), op("Mul", below, number(alpha)))

@@ -15,6 +15,7 @@ from gruserve.conversion.graph.functions import argument, first_tensor, function
 from gruserve.conversion.graph.lowering import LooksAhead, Lowering, Wire
 from gruserve.conversion.graph.saved import Era
 from gruserve.conversion.graph.shapes import TensorType, expect, normalize_axes, normalize_axis, within_row
+from gruserve.conversion.onnx.formulas import Formula
 from gruserve.conversion.ops.elementwise import apply, floats, where
 from gruserve.errors import Unsupported
 
@@ -24,7 +25,6 @@ _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 OLD_HARD_SIGMOID = "hard_sigmoid_fifth"
 OLD_SLOPE_RATIO = 1.2
 LEAKY = "leaky_relu:"
-_ERF_POINTS, _ERF_REACH = 40, 6.0
 
 
 def _sigmoid(x: Array) -> Any:
@@ -35,44 +35,12 @@ def _elu(x: Array, alpha: float = 1.0) -> Any:
     return np.where(x > 0, x, alpha * np.expm1(np.minimum(x, 0)))
 
 
-class _Formula:
-    """ONNX nodes in one dtype, from operators that onnxruntime has for float64 too."""
-
-    def __init__(self, b: Lowering, dtype: str) -> None:
-        self.b, self.dtype = b, dtype
-
-    def __call__(self, op_type: str, *operands: str | float) -> str:
-        return self.b.op(op_type, *(x if isinstance(x, str) else self.b.constant(x, self.dtype) for x in operands))
-
-    def hard_sigmoid(self, x: str, slope: float) -> str:
-        return self("Clip", self("Add", self("Mul", x, slope), 0.5), 0, 1)
-
-    def elu(self, x: str, alpha: float = 1.0) -> str:
-        return self("Add", self("Relu", x), self("Mul", self("Sub", self("Exp", self("Min", x, 0)), 1), alpha))
-
-    def softplus(self, x: str) -> str:
-        return self("Add", self("Relu", x), self("Log", self("Add", self("Exp", self("Neg", self("Abs", x))), 1)))
-
-    def erf(self, x: str) -> str:
-        """onnxruntime has no Erf for float64, so there its integral is taken by Gauss-Legendre quadrature."""
-        if self.dtype != "float64":
-            return self("Erf", x)
-        points, weights = np.polynomial.legendre.leggauss(_ERF_POINTS)
-        x = self("Clip", x, -_ERF_REACH, _ERF_REACH)
-        heights = self("Exp", self("Mul", self.b.unsqueeze(self("Mul", x, x), -1), self.b.constant(-(points**2))))
-        areas = self("Mul", heights, self.b.constant(weights / math.sqrt(math.pi)))
-        return self("Mul", x, self.b.op("ReduceSum", areas, self.b.ints(-1), keepdims=0))
-
-    def gelu(self, x: str) -> str:
-        return self("Mul", self("Mul", x, 0.5), self("Add", self.erf(self("Mul", x, math.sqrt(0.5))), 1))
-
-
 @dataclass(frozen=True)
 class Function:
     """fused: its name in a fused recurrent node, with its alpha and beta if it takes them."""
 
     evaluate: Callable[[Array], Any]
-    lower: Callable[[_Formula, str], str]
+    lower: Callable[[Formula, str], str]
     fused: tuple[Any, ...] | None = None
 
 
@@ -90,22 +58,20 @@ FUNCTIONS = {
     "leaky_relu": Function(
         lambda x: np.maximum(x, 0.2 * x), lambda f, x: f("Max", x, f("Mul", x, 0.2)), ("LeakyRelu", 0.2)
     ),
-    "elu": Function(_elu, _Formula.elu, ("Elu", 1.0)),
-    "softsign": Function(
-        lambda x: x / (1 + np.abs(x)), lambda f, x: f("Div", x, f("Add", f("Abs", x), 1)), ("Softsign",)
-    ),
+    "elu": Function(_elu, Formula.elu, ("Elu", 1.0)),
+    "softsign": Function(lambda x: x / (1 + np.abs(x)), Formula.softsign, ("Softsign",)),
     # Not fused: there onnxruntime takes log(1 + exp(x)), which is infinite from x = 89.
-    "softplus": Function(lambda x: np.logaddexp(x, 0), _Formula.softplus),
+    "softplus": Function(lambda x: np.logaddexp(x, 0), Formula.softplus),
     "selu": Function(
         lambda x: _SELU_SCALE * _elu(x, _SELU_ALPHA), lambda f, x: f("Mul", f.elu(x, _SELU_ALPHA), _SELU_SCALE)
     ),
-    "celu": Function(_elu, _Formula.elu, ("Elu", 1.0)),
+    "celu": Function(_elu, Formula.elu, ("Elu", 1.0)),
     "relu6": Function(lambda x: np.clip(x, 0, 6), lambda f, x: f("Clip", x, 0, 6)),
     "hard_tanh": Function(lambda x: np.clip(x, -1, 1), lambda f, x: f("Clip", x, -1, 1)),
     "exponential": Function(np.exp, lambda f, x: f("Exp", x)),
     "silu": Function(lambda x: x * _sigmoid(x), lambda f, x: f("Mul", x, f("Sigmoid", x))),
     "hard_silu": Function(lambda x: x * np.clip(x / 6 + 0.5, 0, 1), lambda f, x: f("Mul", x, f.hard_sigmoid(x, 1 / 6))),
-    "gelu": Function(lambda x: x * 0.5 * (1 + np.vectorize(math.erf, [x.dtype])(x * math.sqrt(0.5))), _Formula.gelu),
+    "gelu": Function(lambda x: x * 0.5 * (1 + np.vectorize(math.erf, [x.dtype])(x * math.sqrt(0.5))), Formula.gelu),
     "mish": Function(lambda x: x * np.tanh(np.logaddexp(x, 0)), lambda f, x: f("Mul", x, f("Tanh", f.softplus(x)))),
     "log_sigmoid": Function(lambda x: -np.logaddexp(-x, 0), lambda f, x: f("Neg", f.softplus(f("Neg", x)))),
     "tanh_shrink": Function(lambda x: x - np.tanh(x), lambda f, x: f("Sub", x, f("Tanh", x))),
@@ -120,11 +86,7 @@ def function_of(name: str) -> Function:
     if not name.startswith(LEAKY):
         return FUNCTIONS[name]
     slope = float(name.removeprefix(LEAKY))
-    return Function(
-        lambda x: np.where(x > 0, x, slope * x),
-        lambda f, x: f("Add", f("Relu", x), f("Mul", f("Min", x, 0), slope)),
-        ("LeakyRelu", slope),
-    )
+    return Function(lambda x: np.where(x > 0, x, slope * x), lambda f, x: f.leaky(x, slope), ("LeakyRelu", slope))
 
 
 def _log_softmax(x: Array, axis: int) -> Any:
@@ -133,50 +95,46 @@ def _log_softmax(x: Array, axis: int) -> Any:
 
 
 def lower_function(b: Lowering, name: str, x: str, dtype: str) -> str:
-    return function_of(name).lower(_Formula(b, dtype), x)
+    return function_of(name).lower(Formula(b, dtype), x)
 
 
-@dataclass(frozen=True, eq=False)
 class Activation(Op, digest_name="Activation"):
     function: str
 
-    def infer(self, *operands: TensorType) -> list[TensorType]:
-        return list(operands)
+    def infer(self, x: TensorType) -> list[TensorType]:
+        return [x]
 
-    def evaluate(self, *operands: Array) -> list[Array]:
-        return [FUNCTIONS[self.function].evaluate(operands[0])]
+    def evaluate(self, x: Array) -> list[Array]:
+        return [FUNCTIONS[self.function].evaluate(x)]
 
-    def lower(self, b: Lowering, *operands: Wire) -> list[str]:
-        return [lower_function(b, self.function, operands[0].name, operands[0].type.dtype)]
+    def lower(self, b: Lowering, x: Wire) -> list[str]:
+        return [lower_function(b, self.function, x.name, x.type.dtype)]
 
-    def to_keras(self, keras: Any, *operands: Any) -> list[Any]:
-        (x,) = operands
+    def to_keras(self, keras: Any, x: Any) -> list[Any]:
         if self.function == OLD_HARD_SIGMOID:
             return [keras.layers.Activation("hard_sigmoid", dtype=x.dtype)(x * OLD_SLOPE_RATIO)]
         return [keras.layers.Activation(self.function, dtype=x.dtype)(x)]
 
 
-@dataclass(frozen=True, eq=False)
 class Softmax(Op, digest_name="Softmax"):
     axis: int
     log: bool = False
 
-    def infer(self, *operands: TensorType) -> list[TensorType]:
-        within_row(operands[0].shape[self.axis])
-        return list(operands)
+    def infer(self, x: TensorType) -> list[TensorType]:
+        within_row(x.shape[self.axis])
+        return [x]
 
-    def evaluate(self, *operands: Array) -> list[Array]:
-        logarithms = _log_softmax(operands[0], self.axis)
+    def evaluate(self, x: Array) -> list[Array]:
+        logarithms = _log_softmax(x, self.axis)
         return [logarithms if self.log else np.exp(logarithms)]
 
-    def lower(self, b: Lowering, *operands: Wire) -> list[str]:
-        (x,) = operands
+    def lower(self, b: Lowering, x: Wire) -> list[str]:
         if streamed(b, x.type.shape[self.axis]):
             raise LooksAhead("takes a softmax over all frames")
         return [b.op("LogSoftmax" if self.log else "Softmax", x.name, axis=self.axis)]
 
-    def to_keras(self, keras: Any, *operands: Any) -> list[Any]:
-        return [(keras.ops.log_softmax if self.log else keras.ops.softmax)(operands[0], axis=self.axis)]
+    def to_keras(self, keras: Any, x: Any) -> list[Any]:
+        return [(keras.ops.log_softmax if self.log else keras.ops.softmax)(x, axis=self.axis)]
 
 
 def function_named(setting: Any, era: Era) -> str:

@@ -1,6 +1,5 @@
 """The place of the largest or smallest value on an axis."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,26 +14,23 @@ from gruserve.conversion.graph.shapes import TensorType, normalize_axis, within_
 from gruserve.conversion.ops.elementwise import apply, cast, computed_dtype
 
 
-@dataclass(frozen=True, eq=False)
 class ArgMax(Op, digest_name="ArgMax"):
     axis: int
 
-    def infer(self, *operands: TensorType) -> list[TensorType]:
-        (x,) = operands
+    def infer(self, x: TensorType) -> list[TensorType]:
         within_row(x.shape[self.axis])
         return [TensorType("int64", x.shape[: self.axis] + x.shape[self.axis + 1 :])]
 
-    def evaluate(self, *operands: Array) -> list[Array]:
-        return [np.argmax(operands[0], self.axis)]
+    def evaluate(self, x: Array) -> list[Array]:
+        return [np.argmax(x, self.axis)]
 
-    def lower(self, b: Lowering, *operands: Wire) -> list[str]:
-        (x,) = operands
+    def lower(self, b: Lowering, x: Wire) -> list[str]:
         if streamed(b, x.type.shape[self.axis]):
             raise LooksAhead("picks one of all the frames")
         return [b.op("ArgMax", x.name, axis=self.axis, keepdims=0)]
 
-    def to_keras(self, keras: Any, *operands: Any) -> list[Any]:
-        return [keras.ops.cast(keras.ops.argmax(operands[0], self.axis), "int64")]
+    def to_keras(self, keras: Any, x: Any) -> list[Any]:
+        return [keras.ops.cast(keras.ops.argmax(x, self.axis), "int64")]
 
 
 @reads_function("argmax", "argmin")

@@ -1,6 +1,5 @@
 """Convolutions. Causal and valid ones stream, with their last frames as state."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,6 @@ from gruserve.conversion.ops.window import Window, read_padding
 from gruserve.errors import Unsupported
 
 
-@dataclass(frozen=True, eq=False)
 class Convolution(Op, digest_name="Convolution"):
     """kernel [*window, inputs // groups, filters] and bias [filters], on [batch, *axes, inputs]."""
 
@@ -35,18 +33,17 @@ class Convolution(Op, digest_name="Convolution"):
             [np.kron(row[:, None], block) for row, block in zip(np.eye(self.groups, dtype=bool), blocks, strict=True)]
         )
 
-    def infer(self, *operands: TensorType) -> list[TensorType]:
-        (x,) = operands
+    def infer(self, x: TensorType) -> list[TensorType]:
         lengths = self.window.lengths(x)
         expect(x.shape[-1], self.kernel.shape[-2] * self.groups, "channels")
         return [x.reshaped([x.shape[0], *lengths, self.kernel.shape[-1]])]
 
-    def evaluate(self, *operands: Array) -> list[Array]:
-        y: Any = sum(tap @ self._matrix(position) for position, tap in self.window.taps(operands[0]))
+    def evaluate(self, x: Array) -> list[Array]:
+        y: Any = sum(tap @ self._matrix(position) for position, tap in self.window.taps(x))
         return [y if self.bias is None else y + self.bias]
 
-    def lower(self, b: Lowering, *operands: Wire) -> list[str]:
-        padded = self.window.lower_padding(b, operands[0])
+    def lower(self, b: Lowering, x: Wire) -> list[str]:
+        padded = self.window.lower_padding(b, x)
         bias = [] if self.bias is None else [b.constant(self.bias)]
         if self.kernel.dtype == np.float64:  # onnxruntime has no Conv for it.
             taps = self.window.lower_taps(b, padded)
@@ -55,7 +52,7 @@ class Convolution(Op, digest_name="Convolution"):
         attributes = {"dilations": self.window.dilations, "group": self.groups}
         return [self.window.lower_native(b, "Conv", padded, kernel, *bias, **attributes)]
 
-    def to_keras(self, keras: Any, *operands: Any) -> list[Any]:
+    def to_keras(self, keras: Any, x: Any) -> list[Any]:
         layer = getattr(keras.layers, f"Conv{self.window.rank}D")(
             self.kernel.shape[-1],
             self.window.sizes,
@@ -67,7 +64,7 @@ class Convolution(Op, digest_name="Convolution"):
             use_bias=self.bias is not None,
             dtype=self.kernel.dtype.name,
         )
-        return [call_with_weights(layer, [self.kernel, self.bias], operands[0])]
+        return [call_with_weights(layer, [self.kernel, self.bias], x)]
 
 
 def _read_window(call: LayerCall) -> Window:

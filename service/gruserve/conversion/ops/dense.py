@@ -1,6 +1,5 @@
 """Dense layers, and products of two tensors."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from gruserve.bundle import Array
@@ -17,51 +16,46 @@ from gruserve.conversion.ops.reshaping import move_axis
 from gruserve.errors import Unsupported
 
 
-@dataclass(frozen=True, eq=False)
 class Dense(Op, digest_name="Dense"):
     """kernel [inputs, units] and bias [units], on the last axis."""
 
     kernel: Array
     bias: Array | None = None
 
-    def infer(self, *operands: TensorType) -> list[TensorType]:
-        (x,) = operands
+    def infer(self, x: TensorType) -> list[TensorType]:
         expect(x.shape[-1], self.kernel.shape[0], "features")
         return [x.with_dim(-1, self.kernel.shape[1])]
 
-    def evaluate(self, *operands: Array) -> list[Array]:
-        y = operands[0] @ self.kernel
+    def evaluate(self, x: Array) -> list[Array]:
+        y = x @ self.kernel
         return [y if self.bias is None else y + self.bias]
 
-    def lower(self, b: Lowering, *operands: Wire) -> list[str]:
-        y = b.op("MatMul", operands[0].name, b.constant(self.kernel))
+    def lower(self, b: Lowering, x: Wire) -> list[str]:
+        y = b.op("MatMul", x.name, b.constant(self.kernel))
         return [y if self.bias is None else b.op("Add", y, b.constant(self.bias))]
 
-    def to_keras(self, keras: Any, *operands: Any) -> list[Any]:
+    def to_keras(self, keras: Any, x: Any) -> list[Any]:
         layer = keras.layers.Dense(self.kernel.shape[1], use_bias=self.bias is not None, dtype=self.kernel.dtype.name)
-        return [call_with_weights(layer, [self.kernel, self.bias], operands[0])]
+        return [call_with_weights(layer, [self.kernel, self.bias], x)]
 
 
-@dataclass(frozen=True, eq=False)
 class MatMul(Op, digest_name="MatMul"):
-    def infer(self, *operands: TensorType) -> list[TensorType]:
-        left, right = operands
+    def infer(self, left: TensorType, right: TensorType) -> list[TensorType]:
         if min(left.rank, right.rank) < 2:
             raise Unsupported("it multiplies a tensor of one axis")
         within_row(same(left.shape[-1], right.shape[-2]))
         return [left.reshaped([*broadcast(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1]])]
 
-    def evaluate(self, *operands: Array) -> list[Array]:
-        return [operands[0] @ operands[1]]
+    def evaluate(self, left: Array, right: Array) -> list[Array]:
+        return [left @ right]
 
-    def lower(self, b: Lowering, *operands: Wire) -> list[str]:
-        left, right = operands
+    def lower(self, b: Lowering, left: Wire, right: Wire) -> list[str]:
         if streamed(b, left.type.shape[-1]):
             raise LooksAhead("sums a product over all frames")
         return [b.op("MatMul", left.name, right.name)]
 
-    def to_keras(self, keras: Any, *operands: Any) -> list[Any]:
-        return [keras.ops.matmul(*operands)]
+    def to_keras(self, keras: Any, left: Any, right: Any) -> list[Any]:
+        return [keras.ops.matmul(left, right)]
 
 
 @reads("Dense", "TimeDistributedDense")

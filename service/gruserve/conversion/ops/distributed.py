@@ -1,6 +1,5 @@
 """TimeDistributed: a graph of its own, run on each frame."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from gruserve.bundle import Array
@@ -9,7 +8,7 @@ from gruserve.conversion.graph.core import Graph, Op, Value
 from gruserve.conversion.graph.frames import streamed
 from gruserve.conversion.graph.keras_form import keras_model
 from gruserve.conversion.graph.lowering import LooksAhead, Lowering, Wire
-from gruserve.conversion.graph.saved import SavedLayer
+from gruserve.conversion.graph.saved import every_layer
 from gruserve.conversion.graph.shapes import BATCH, Dim, TensorType, same
 from gruserve.conversion.ops.reduction import reduce
 from gruserve.errors import Refusal, Unsupported
@@ -18,7 +17,6 @@ from gruserve.errors import Refusal, Unsupported
 _NEED_NO_WRAPPER = ("Dense", "Activation", "Dropout", "LeakyReLU", "ReLU", "ELU")
 
 
-@dataclass(frozen=True, eq=False)
 class Distributed(Op, digest_name="Distributed"):
     """Runs `graph` with the first two axes of each operand as its batch."""
 
@@ -68,11 +66,6 @@ def _frame_of(value: Value) -> Value:
     return Value(value.type.reshaped([BATCH, *value.shape[2:]]))
 
 
-def _is_stateful(layer: SavedLayer) -> bool:
-    parts = layer.network.layers if layer.network else layer.inner
-    return layer.config.get("stateful") is True or any(map(_is_stateful, parts))
-
-
 @reads("TimeDistributed")
 def read_time_distributed(call: LayerCall) -> list[Signal]:
     call.config.ignore("layer")
@@ -82,7 +75,7 @@ def read_time_distributed(call: LayerCall) -> list[Signal]:
     shares_masks = era.version >= (2, 2, 1) and (era.tf_keras or era.major >= 3 or not call.reading.had_fixed_batch)
     hands_mask_in = shares_masks and mask is not None and mask.rank > 2
     takes_mask_back = shares_masks and era.major < 3
-    if _is_stateful(inner):
+    if any(part.config.get("stateful") is True for part in every_layer([inner])):
         raise Refusal(
             f"layer {call.layer.name!r} (TimeDistributed) wraps a stateful layer, whose state Keras carries from each "
             "frame into the next; give an --architecture with stateful=False if the frames are independent"

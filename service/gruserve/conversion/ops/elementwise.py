@@ -1,7 +1,6 @@
 """Constants, casts, and arithmetic and logic with broadcasting."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -19,39 +18,37 @@ _WIDER = {"float16": "float32", "bfloat16": "float32"}
 _DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
 
 
-@dataclass(frozen=True, eq=False)
 class Constant(Op, digest_name="Constant"):
     array: Array
 
-    def infer(self, *operands: TensorType) -> list[TensorType]:
+    def infer(self) -> list[TensorType]:
         return [TensorType(self.array.dtype.name, self.array.shape)]
 
-    def evaluate(self, *operands: Array) -> list[Array]:
+    def evaluate(self) -> list[Array]:
         return [self.array]
 
-    def lower(self, b: Lowering, *operands: Wire) -> list[str]:
+    def lower(self, b: Lowering) -> list[str]:
         return [b.constant(self.array)]
 
-    def to_keras(self, keras: Any, *operands: Any) -> list[Any]:
+    def to_keras(self, keras: Any) -> list[Any]:
         return [self.array]
 
 
-@dataclass(frozen=True, eq=False)
 class Cast(Op, digest_name="Cast"):
     keeps_values = True
     dtype: str
 
-    def infer(self, *operands: TensorType) -> list[TensorType]:
-        return [TensorType(self.dtype, operands[0].shape)]
+    def infer(self, x: TensorType) -> list[TensorType]:
+        return [TensorType(self.dtype, x.shape)]
 
-    def evaluate(self, *operands: Array) -> list[Array]:
-        return list(operands)
+    def evaluate(self, x: Array) -> list[Array]:
+        return [x]
 
-    def lower(self, b: Lowering, *operands: Wire) -> list[str]:
-        return [b.cast(operands[0].name, self.dtype)]
+    def lower(self, b: Lowering, x: Wire) -> list[str]:
+        return [b.cast(x.name, self.dtype)]
 
-    def to_keras(self, keras: Any, *operands: Any) -> list[Any]:
-        return [keras.ops.cast(operands[0], self.dtype)]
+    def to_keras(self, keras: Any, x: Any) -> list[Any]:
+        return [keras.ops.cast(x, self.dtype)]
 
 
 # By the name that NumPy and keras.ops share: the ONNX operator, and the number of operands.
@@ -70,7 +67,6 @@ _FUNCTIONS = _ARITHMETIC | _LOGIC
 _FLOAT_ONLY = ("divide", "sqrt", "log", "sin", "cos", "reciprocal")
 
 
-@dataclass(frozen=True, eq=False)
 class Elementwise(Op, digest_name="Elementwise"):
     function: str
 
@@ -88,20 +84,18 @@ class Elementwise(Op, digest_name="Elementwise"):
         return [getattr(keras.ops, self.function)(*operands)]
 
 
-@dataclass(frozen=True, eq=False)
 class Where(Op, digest_name="Where"):
-    def infer(self, *operands: TensorType) -> list[TensorType]:
-        return [operands[1].reshaped(broadcast(*(operand.shape for operand in operands)))]
+    def infer(self, condition: TensorType, yes: TensorType, no: TensorType) -> list[TensorType]:
+        return [yes.reshaped(broadcast(condition.shape, yes.shape, no.shape))]
 
-    def evaluate(self, *operands: Array) -> list[Array]:
-        return [np.where(operands[0], operands[1], operands[2])]
+    def evaluate(self, condition: Array, yes: Array, no: Array) -> list[Array]:
+        return [np.where(condition, yes, no)]
 
-    def lower(self, b: Lowering, *operands: Wire) -> list[str]:
-        condition, yes, no = operands
+    def lower(self, b: Lowering, condition: Wire, yes: Wire, no: Wire) -> list[str]:
         return [b.where(condition.name, yes.name, no.name, yes.type.dtype)]
 
-    def to_keras(self, keras: Any, *operands: Any) -> list[Any]:
-        return [keras.ops.where(*operands)]
+    def to_keras(self, keras: Any, condition: Any, yes: Any, no: Any) -> list[Any]:
+        return [keras.ops.where(condition, yes, no)]
 
 
 def computed_dtype(name: object) -> str:

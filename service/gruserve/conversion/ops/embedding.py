@@ -1,6 +1,5 @@
 """Token ids to vectors, learned or one-hot."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,6 @@ from gruserve.conversion.ops.reshaping import MAX_REPEATS, expand_dims
 from gruserve.errors import Unsupported
 
 
-@dataclass(frozen=True, eq=False)
 class Embedding(Op, digest_name="Embedding"):
     """table [vocabulary, width]."""
 

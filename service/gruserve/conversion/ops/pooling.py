@@ -1,6 +1,5 @@
 """Max and average pooling over windows. Valid ones stream, with their last frames as state."""
 
-from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -17,26 +16,22 @@ from gruserve.conversion.ops.window import Window, read_padding
 from gruserve.errors import Unsupported
 
 
-@dataclass(frozen=True, eq=False)
 class Pool(Op, digest_name="Pool"):
     """On [batch, *axes, channels]. Padding counts towards neither a maximum nor an average."""
 
     window: Window
     average: bool
 
-    def infer(self, *operands: TensorType) -> list[TensorType]:
-        (x,) = operands
+    def infer(self, x: TensorType) -> list[TensorType]:
         return [x.reshaped([x.shape[0], *self.window.lengths(x), x.shape[-1]])]
 
-    def evaluate(self, *operands: Array) -> list[Array]:
-        (x,) = operands
+    def evaluate(self, x: Array) -> list[Array]:
         if not self.average:
             return [reduce(np.maximum, (tap for _, tap in self.window.taps(x, -np.inf)))]
         total, count = (reduce(np.add, (tap for _, tap in self.window.taps(y))) for y in (x, np.ones_like(x)))
         return [total / count]
 
-    def lower(self, b: Lowering, *operands: Wire) -> list[str]:
-        (x,) = operands
+    def lower(self, b: Lowering, x: Wire) -> list[str]:
         if not self.average:
             padded = self.window.lower_padding(b, x, float(np.finfo(x.type.dtype).min))
             return [self.window.lower_native(b, "MaxPool", padded)]
@@ -53,8 +48,8 @@ class Pool(Op, digest_name="Pool"):
         taps = [tap for _, tap in self.window.lower_taps(b, padded)]
         return b.op("Div", b.op("Sum", *taps), b.constant(len(taps), x.type.dtype))
 
-    def to_keras(self, keras: Any, *operands: Any) -> list[Any]:
-        (x,), window = operands, self.window
+    def to_keras(self, keras: Any, x: Any) -> list[Any]:
+        window = self.window
         kind = getattr(keras.layers, f"{'Average' if self.average else 'Max'}Pooling{window.rank}D")
         return [kind(window.sizes, window.strides, window.padding, "channels_last", dtype=x.dtype)(x)]
 

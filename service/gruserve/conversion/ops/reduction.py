@@ -1,6 +1,5 @@
 """Sums, means and extremes over axes, and the global pooling layers. Over time they run on in the state."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,23 +18,20 @@ from gruserve.errors import Unsupported
 _ONNX = {"sum": "ReduceSum", "mean": "ReduceMean", "max": "ReduceMax", "min": "ReduceMin"}
 
 
-@dataclass(frozen=True, eq=False)
 class Reduce(Op, digest_name="Reduce"):
     """Over one axis, which it drops."""
 
     function: str
     axis: int
 
-    def infer(self, *operands: TensorType) -> list[TensorType]:
-        (x,) = operands
+    def infer(self, x: TensorType) -> list[TensorType]:
         within_row(x.shape[self.axis])
         return [x.reshaped(x.shape[: self.axis] + x.shape[self.axis + 1 :])]
 
-    def evaluate(self, *operands: Array) -> list[Array]:
-        return [getattr(np, self.function)(operands[0], self.axis)]
+    def evaluate(self, x: Array) -> list[Array]:
+        return [getattr(np, self.function)(x, self.axis)]
 
-    def lower(self, b: Lowering, *operands: Wire) -> list[str]:
-        (x,) = operands
+    def lower(self, b: Lowering, x: Wire) -> list[str]:
         if length := streamed(b, x.type.shape[self.axis]):
             return [self._lower_running(b, x, length)]
         if self.function in ("sum", "mean") and isinstance(x.type.shape[self.axis], Length):
@@ -70,29 +66,27 @@ class Reduce(Op, digest_name="Reduce"):
         both = b.op("Where", b.op("Equal", before, b.ints(0)), here, b.op(self.function.title(), state, here))
         return b.carry(state, b.op("Where", b.op("Equal", count, b.ints(0)), state, both))
 
-    def to_keras(self, keras: Any, *operands: Any) -> list[Any]:
-        return [getattr(keras.ops, self.function)(operands[0], axis=self.axis)]
+    def to_keras(self, keras: Any, x: Any) -> list[Any]:
+        return [getattr(keras.ops, self.function)(x, axis=self.axis)]
 
 
-@dataclass(frozen=True, eq=False)
 class CumulativeSum(Op, digest_name="CumulativeSum"):
     axis: int
 
-    def infer(self, *operands: TensorType) -> list[TensorType]:
-        within_row(operands[0].shape[self.axis])
-        return list(operands)
+    def infer(self, x: TensorType) -> list[TensorType]:
+        within_row(x.shape[self.axis])
+        return [x]
 
-    def evaluate(self, *operands: Array) -> list[Array]:
-        return [np.cumsum(operands[0], self.axis)]
+    def evaluate(self, x: Array) -> list[Array]:
+        return [np.cumsum(x, self.axis)]
 
-    def lower(self, b: Lowering, *operands: Wire) -> list[str]:
-        (x,) = operands
+    def lower(self, b: Lowering, x: Wire) -> list[str]:
         if streamed(b, x.type.shape[self.axis]):
             raise LooksAhead("sums along the sequence, and keeps no state for that")
         return [b.op("CumSum", x.name, b.constant(self.axis, np.int64))]
 
-    def to_keras(self, keras: Any, *operands: Any) -> list[Any]:
-        return [keras.ops.cumsum(operands[0], axis=self.axis)]
+    def to_keras(self, keras: Any, x: Any) -> list[Any]:
+        return [keras.ops.cumsum(x, axis=self.axis)]
 
 
 def reduce(function: str, x: Value, axes: object, keepdims: bool = False) -> Value:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -32,28 +31,25 @@ MAX_REPEATS = 2**20
 MAX_COPIES = 2**10
 
 
-@dataclass(frozen=True, eq=False)
 class Transpose(Op, digest_name="Transpose"):
     keeps_values = True
     order: tuple[int, ...]
 
-    def infer(self, *operands: TensorType) -> list[TensorType]:
-        (x,) = operands
+    def infer(self, x: TensorType) -> list[TensorType]:
         if sorted(self.order) != list(range(x.rank)):
             raise Unsupported(f"{self.order} is not an order of {x.rank} axes")
         return [x.reshaped([x.shape[axis] for axis in self.order])]
 
-    def evaluate(self, *operands: Array) -> list[Array]:
-        return [operands[0].transpose(self.order)]
+    def evaluate(self, x: Array) -> list[Array]:
+        return [x.transpose(self.order)]
 
-    def lower(self, b: Lowering, *operands: Wire) -> list[str]:
-        return [b.transpose(operands[0].name, *self.order)]
+    def lower(self, b: Lowering, x: Wire) -> list[str]:
+        return [b.transpose(x.name, *self.order)]
 
-    def to_keras(self, keras: Any, *operands: Any) -> list[Any]:
-        return [keras.ops.transpose(operands[0], self.order)]
+    def to_keras(self, keras: Any, x: Any) -> list[Any]:
+        return [keras.ops.transpose(x, self.order)]
 
 
-@dataclass(frozen=True, eq=False)
 class Reshape(Op, digest_name="Reshape"):
     """Keeps the first `kept` axes, and gives the rest the shape `tail`, in which one -1 may stand for a free length."""
 
@@ -61,8 +57,7 @@ class Reshape(Op, digest_name="Reshape"):
     kept: int
     tail: tuple[int, ...]
 
-    def infer(self, *operands: TensorType) -> list[TensorType]:
-        (x,) = operands
+    def infer(self, x: TensorType) -> list[TensorType]:
         rest = x.shape[self.kept :]
         if -1 in self.tail:
             free = derived(f"reshape {self.tail}", *rest)
@@ -71,64 +66,57 @@ class Reshape(Op, digest_name="Reshape"):
             raise Unsupported(f"it can't make the shape {self.tail} from {rest}")
         return [x.reshaped(x.shape[: self.kept] + self.tail)]
 
-    def evaluate(self, *operands: Array) -> list[Array]:
-        return [operands[0].reshape(operands[0].shape[: self.kept] + self.tail)]
+    def evaluate(self, x: Array) -> list[Array]:
+        return [x.reshape(x.shape[: self.kept] + self.tail)]
 
-    def lower(self, b: Lowering, *operands: Wire) -> list[str]:
-        (x,) = operands
+    def lower(self, b: Lowering, x: Wire) -> list[str]:
         if any(streamed(b, dim) for dim in x.type.shape[self.kept :]):
             raise LooksAhead("reshapes across frames")
         return [b.op("Reshape", x.name, b.ints(*[0] * self.kept, *self.tail))]
 
-    def to_keras(self, keras: Any, *operands: Any) -> list[Any]:
-        (x,) = operands
+    def to_keras(self, keras: Any, x: Any) -> list[Any]:
         target = [-1 if size is None else size for size in (*x.shape[1 : self.kept], *self.tail)]
         if target.count(-1) > 1:
             raise Unsupported("a Keras Reshape can't keep two free lengths")
         return [keras.layers.Reshape(target, dtype=x.dtype if "float" in x.dtype else None)(x)]
 
 
-@dataclass(frozen=True, eq=False)
 class ExpandDims(Op, digest_name="ExpandDims"):
     keeps_values = True
     axis: int
 
-    def infer(self, *operands: TensorType) -> list[TensorType]:
-        (x,) = operands
+    def infer(self, x: TensorType) -> list[TensorType]:
         return [x.reshaped([*x.shape[: self.axis], 1, *x.shape[self.axis :]])]
 
-    def evaluate(self, *operands: Array) -> list[Array]:
-        return [np.expand_dims(operands[0], self.axis)]
+    def evaluate(self, x: Array) -> list[Array]:
+        return [np.expand_dims(x, self.axis)]
 
-    def lower(self, b: Lowering, *operands: Wire) -> list[str]:
-        return [b.unsqueeze(operands[0].name, self.axis)]
+    def lower(self, b: Lowering, x: Wire) -> list[str]:
+        return [b.unsqueeze(x.name, self.axis)]
 
-    def to_keras(self, keras: Any, *operands: Any) -> list[Any]:
-        return [keras.ops.expand_dims(operands[0], self.axis)]
+    def to_keras(self, keras: Any, x: Any) -> list[Any]:
+        return [keras.ops.expand_dims(x, self.axis)]
 
 
-@dataclass(frozen=True, eq=False)
 class Squeeze(Op, digest_name="Squeeze"):
     keeps_values = True
     axis: int
 
-    def infer(self, *operands: TensorType) -> list[TensorType]:
-        (x,) = operands
+    def infer(self, x: TensorType) -> list[TensorType]:
         if fixed(x.shape[self.axis]) != 1:
             raise Unsupported(f"it drops an axis of length {x.shape[self.axis]}")
         return [x.reshaped(x.shape[: self.axis] + x.shape[self.axis + 1 :])]
 
-    def evaluate(self, *operands: Array) -> list[Array]:
-        return [operands[0].squeeze(self.axis)]
+    def evaluate(self, x: Array) -> list[Array]:
+        return [x.squeeze(self.axis)]
 
-    def lower(self, b: Lowering, *operands: Wire) -> list[str]:
-        return [b.squeeze(operands[0].name, self.axis)]
+    def lower(self, b: Lowering, x: Wire) -> list[str]:
+        return [b.squeeze(x.name, self.axis)]
 
-    def to_keras(self, keras: Any, *operands: Any) -> list[Any]:
-        return [keras.ops.squeeze(operands[0], self.axis)]
+    def to_keras(self, keras: Any, x: Any) -> list[Any]:
+        return [keras.ops.squeeze(x, self.axis)]
 
 
-@dataclass(frozen=True, eq=False)
 class Repeat(Op, digest_name="Repeat"):
     """Each element of an axis, `times` times in a row."""
 
@@ -136,29 +124,26 @@ class Repeat(Op, digest_name="Repeat"):
     axis: int
     times: int
 
-    def infer(self, *operands: TensorType) -> list[TensorType]:
-        (x,) = operands
+    def infer(self, x: TensorType) -> list[TensorType]:
         dim = within_row(x.shape[self.axis])
         if not 1 <= self.times <= MAX_REPEATS:
             raise Unsupported(f"it repeats {self.times} times, and the limit is {MAX_REPEATS}")
         return [x.with_dim(self.axis, dim * self.times if isinstance(dim, int) else derived(f"x{self.times}", dim))]
 
-    def evaluate(self, *operands: Array) -> list[Array]:
-        return [np.repeat(operands[0], self.times, self.axis)]
+    def evaluate(self, x: Array) -> list[Array]:
+        return [np.repeat(x, self.times, self.axis)]
 
-    def lower(self, b: Lowering, *operands: Wire) -> list[str]:
-        (x,) = operands
+    def lower(self, b: Lowering, x: Wire) -> list[str]:
         if streamed(b, x.type.shape[self.axis]):
             raise LooksAhead("puts out more frames than it takes")
         times = b.ints(self.times)
         indices = b.op("Div", b.arange(b.op("Mul", b.size(x.name, self.axis), times)), times)
         return [b.op("Gather", x.name, indices, axis=self.axis)]
 
-    def to_keras(self, keras: Any, *operands: Any) -> list[Any]:
-        return [keras.ops.repeat(operands[0], self.times, axis=self.axis)]
+    def to_keras(self, keras: Any, x: Any) -> list[Any]:
+        return [keras.ops.repeat(x, self.times, axis=self.axis)]
 
 
-@dataclass(frozen=True, eq=False)
 class Concat(Op, digest_name="Concat"):
     axis: int
 

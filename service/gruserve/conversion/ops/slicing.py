@@ -1,6 +1,5 @@
 """Parts of an axis: slices, single frames, cropping, and its opposite, padding."""
 
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -32,7 +31,6 @@ def _at(axis: int, index: Any) -> tuple[Any, ...]:
     return (*[slice(None)] * axis, index)
 
 
-@dataclass(frozen=True, eq=False)
 class Slice(Op, digest_name="Slice"):
     axis: int
     start: int | None = None
@@ -43,8 +41,7 @@ class Slice(Op, digest_name="Slice"):
     def _slice(self) -> slice:
         return slice(self.start, self.stop, self.step)
 
-    def infer(self, *operands: TensorType) -> list[TensorType]:
-        (x,) = operands
+    def infer(self, x: TensorType) -> list[TensorType]:
         dim = within_row(x.shape[self.axis])
         start = self.start or 0
         if isinstance(dim, int):
@@ -57,11 +54,10 @@ class Slice(Op, digest_name="Slice"):
             return [x.with_dim(self.axis, windowed(dim, 1 + start - (self.stop or 0), self.step))]
         return [x.with_dim(self.axis, derived(str(self._slice), dim))]
 
-    def evaluate(self, *operands: Array) -> list[Array]:
-        return [operands[0][_at(self.axis, self._slice)]]
+    def evaluate(self, x: Array) -> list[Array]:
+        return [x[_at(self.axis, self._slice)]]
 
-    def lower(self, b: Lowering, *operands: Wire) -> list[str]:
-        (x,) = operands
+    def lower(self, b: Lowering, x: Wire) -> list[str]:
         if streamed(b, x.type.shape[self.axis]):
             if self.step < 0:
                 raise LooksAhead("reads the sequence backwards")
@@ -74,28 +70,25 @@ class Slice(Op, digest_name="Slice"):
         )
         return [b.slice(x.name, self.axis, start, stop, self.step)]
 
-    def to_keras(self, keras: Any, *operands: Any) -> list[Any]:
+    def to_keras(self, keras: Any, x: Any) -> list[Any]:
         if self._slice == slice(None, None, -1):
-            return [keras.ops.flip(operands[0], self.axis)]
-        return [operands[0][_at(self.axis, self._slice)]]
+            return [keras.ops.flip(x, self.axis)]
+        return [x[_at(self.axis, self._slice)]]
 
 
-@dataclass(frozen=True, eq=False)
 class End(Op, digest_name="End"):
     """The first or last element of a free axis, without that axis."""
 
     axis: int
     last: bool
 
-    def infer(self, *operands: TensorType) -> list[TensorType]:
-        (x,) = operands
+    def infer(self, x: TensorType) -> list[TensorType]:
         return [x.reshaped(x.shape[: self.axis] + x.shape[self.axis + 1 :])]
 
-    def evaluate(self, *operands: Array) -> list[Array]:
-        return [operands[0][_at(self.axis, -self.last)]]
+    def evaluate(self, x: Array) -> list[Array]:
+        return [x[_at(self.axis, -self.last)]]
 
-    def lower(self, b: Lowering, *operands: Wire) -> list[str]:
-        (x,) = operands
+    def lower(self, b: Lowering, x: Wire) -> list[str]:
         length = streamed(b, x.type.shape[self.axis])
         if length is None or (self.last and length.is_whole):
             return [b.pick(x.name, -self.last, self.axis)]
@@ -107,11 +100,10 @@ class End(Op, digest_name="End"):
         arrives = b.op("Reshape", arrives, b.ints(0, *[1] * (x.type.rank - 2)))
         return [b.carry(held, b.where(arrives, b.squeeze(take_frames(b, x.name, index), 1), held, x.type.dtype))]
 
-    def to_keras(self, keras: Any, *operands: Any) -> list[Any]:
-        return [operands[0][_at(self.axis, -self.last)]]
+    def to_keras(self, keras: Any, x: Any) -> list[Any]:
+        return [x[_at(self.axis, -self.last)]]
 
 
-@dataclass(frozen=True, eq=False)
 class Pad(Op, digest_name="Pad"):
     """Zeros at the ends of an axis."""
 
@@ -122,15 +114,13 @@ class Pad(Op, digest_name="Pad"):
     def _widths(self, rank: int) -> list[tuple[int, int]]:
         return [(self.before, self.after) if axis == self.axis else (0, 0) for axis in range(rank)]
 
-    def infer(self, *operands: TensorType) -> list[TensorType]:
-        (x,) = operands
+    def infer(self, x: TensorType) -> list[TensorType]:
         return [x.with_dim(self.axis, windowed(x.shape[self.axis], 1 - self.before - self.after))]
 
-    def evaluate(self, *operands: Array) -> list[Array]:
-        return [np.pad(operands[0], self._widths(operands[0].ndim))]
+    def evaluate(self, x: Array) -> list[Array]:
+        return [np.pad(x, self._widths(x.ndim))]
 
-    def lower(self, b: Lowering, *operands: Wire) -> list[str]:
-        (x,) = operands
+    def lower(self, b: Lowering, x: Wire) -> list[str]:
 
         def padded(before: int, after: int) -> str:
             widths = np.zeros((2, x.type.rank), np.int64)
@@ -144,8 +134,8 @@ class Pad(Op, digest_name="Pad"):
         # Indices before the stream's start are clamped to the one zero frame in front.
         return [_resample(b, x, padded(1, 0), 1 - self.before, 1)]
 
-    def to_keras(self, keras: Any, *operands: Any) -> list[Any]:
-        return [keras.ops.pad(operands[0], self._widths(len(operands[0].shape)))]
+    def to_keras(self, keras: Any, x: Any) -> list[Any]:
+        return [keras.ops.pad(x, self._widths(len(x.shape)))]
 
 
 def _resample(b: Lowering, x: Wire, frames: str, start: int, step: int) -> str:

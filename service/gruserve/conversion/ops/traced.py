@@ -33,7 +33,6 @@ class Trace:
         return [value.name for value in graph.output]
 
 
-@dataclass(frozen=True, eq=False)
 class Traced(Op, digest_name="Traced"):
     """source: the digest of the layer's code, config and arguments.
 
@@ -68,7 +67,6 @@ class Traced(Op, digest_name="Traced"):
         raise Unsupported(_NO_KERAS_FORM)
 
 
-@dataclass(frozen=True, eq=False)
 class TracedRecurrence(Op, digest_name="TracedRecurrence"):
     """Takes frames [batch, time, ...], the mask if there is one, and the initial states if they are given.
 

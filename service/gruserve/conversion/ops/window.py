@@ -1,7 +1,6 @@
 """A window that slides over the middle axes of [batch, *axes, channels]: what convolution and pooling share."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
@@ -18,7 +17,6 @@ from gruserve.errors import Unsupported
 MAX_TAPS = 2**16
 
 
-@dataclass(frozen=True)
 class Window(Digested, digest_name="Window"):
     """`padding` is "valid", "same" or "causal"."""
 

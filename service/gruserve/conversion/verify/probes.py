@@ -7,6 +7,7 @@ from itertools import product
 import numpy as np
 
 from gruserve.bundle import Array, Signature, Tensor
+from gruserve.bundle.axes import frame_axis
 from gruserve.conversion.graph.core import Graph
 from gruserve.conversion.graph.shapes import Dim, Length
 from gruserve.conversion.ops.elementwise import Constant, Elementwise
@@ -74,7 +75,7 @@ def _draw(
         x = rng.integers(0, tensor.vocabulary or 2, shape).astype(tensor.dtype)
     else:
         x = (rng.standard_normal(shape) if style == "normal" else rng.uniform(0.1, 1, shape)).astype(tensor.dtype)
-    axis = tensor.time_axis if tensor.time_axis is not None else tensor.frame_axis
+    axis = frame_axis(tensor)
     usable = [value for value in paddings if not tensor.vocabulary or 0 <= value < tensor.vocabulary]
     if usable and axis is not None and tensor.batch_axis is not None:
         by_row = np.moveaxis(x, (tensor.batch_axis, axis), (0, 1))

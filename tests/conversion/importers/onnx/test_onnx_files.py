@@ -5,9 +5,6 @@ import pytest
 from gruserve.conversion.importers.onnx.adapt import adapt
 from gruserve.conversion.importers.onnx.sandbox import Sandbox
 from gruserve.conversion.importers.request import Request
-from gruserve.conversion.onnx import edit as onnx_edit
-from gruserve.conversion.onnx.builder import Builder
-from gruserve.conversion.onnx.unfuse import unfuse
 from gruserve.errors import Refusal
 from tests.conversion.graphs import ENCODER, GRU, assert_same, graph, random, run_onnx
 
@@ -45,37 +42,6 @@ def test_float64_runs_in_float64_and_streams(convert):
     assert_same(converted.chunked(x), [np.stack(wanted, 1)], 1e-12)
     assert "float64" in converted.program.layers[0].why_not_cudnn
     converted.assert_matches_its_reference()
-
-
-@pytest.mark.parametrize(
-    ("op", "gates", "settings"),
-    [
-        ("GRU", 3, 'direction="bidirectional", linear_before_reset=1'),
-        ("GRU", 3, 'direction="reverse", clip=0.5'),
-        ("GRU", 3, 'direction="bidirectional", activations=["HardSigmoid","Relu","Sigmoid","LeakyRelu"], '
-         "activation_alpha=[0.3,0.1], activation_beta=[0.4]"),
-        ("GRU", 3, 'activations=["Softsign","Elu"], activation_alpha=[0.7]'),
-        ("GRU", 3, 'activations=["Sigmoid","Softplus"]'),
-        ("GRU", 3, 'activations=["Affine","ScaledTanh"], activation_alpha=[0.1,0.9], activation_beta=[0.5,1.2]'),
-        ("LSTM", 4, 'direction="bidirectional"'),
-        ("LSTM", 4, "clip=0.5, input_forget=1"),
-        ("RNN", 1, 'direction="bidirectional", activations=["Relu","Tanh"]'),
-    ],
-)  # fmt: skip
-def test_a_scan_gives_what_onnxruntimes_fused_node_gives(op, gates, settings):
-    ways, rest = 1 + ("bidirectional" in settings), ", C, P" * (op == "LSTM")
-    model = graph(
-        "float[T,N,3] x, int32[N] n", "float y, float h",
-        f"y, h = {op}<hidden_size=4, {settings}>(x, W, R, B, n, H{rest})",
-        W=(ways, 4 * gates, 3), R=(ways, 4 * gates, 4), B=(ways, 8 * gates),
-        H=(ways, 4, 4), C=(ways, 4, 4), P=(ways, 12),
-    )  # fmt: skip
-    arrays = [random(6, 4, 3), np.int32([6, 2, 0, 1])]
-    wanted = run_onnx(model, *arrays)
-    unfuse(Builder.of(model), model.graph.node[0], np.float32)
-    onnx_edit.tidy(model.graph)
-    assert op not in {node.op_type for node in model.graph.node}
-    assert_same(run_onnx(model, *arrays), wanted)
 
 
 @pytest.mark.parametrize("opset", [7, 11, onnx.defs.onnx_opset_version()])

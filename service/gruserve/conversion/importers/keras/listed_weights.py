@@ -4,20 +4,12 @@ import re
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
-from typing import ClassVar
 
 from gruserve.bundle import Array
-from gruserve.conversion.graph.saved import Era, Network, SavedLayer
+from gruserve.conversion.graph.saved import Era, Network, SavedLayer, every_layer, parts_of
 from gruserve.conversion.importers.keras.documents import Damaged
 from gruserve.conversion.importers.keras.hdf5 import Hdf5
-from gruserve.conversion.importers.keras.stock import (
-    RECURRENT,
-    every_layer,
-    is_container,
-    may_have_weights,
-    parts_of,
-    weight_names,
-)
+from gruserve.conversion.importers.keras.stock import RECURRENT, is_container, may_have_weights, weight_names
 
 _OWN = "top_level_model_weights"
 _RANDOM = re.compile(r"seed_generator_state|StateVar")
@@ -43,7 +35,6 @@ class Listed:
 
     layers: dict[str, list[Weight]]
     own: list[Weight]
-    need_tensorflow: ClassVar[bool] = False
 
     @classmethod
     def read(cls, file: Hdf5, root: str) -> "Listed":

@@ -4,9 +4,8 @@ Called once for each frame, such a model gives what it would give with only the 
 """
 
 from gruserve.conversion.graph.core import Graph, Value
-from gruserve.conversion.graph.saved import Network
+from gruserve.conversion.graph.saved import Network, every_layer
 from gruserve.conversion.graph.shapes import InputAxis, Length
-from gruserve.conversion.importers.keras.stock import every_layer
 from gruserve.conversion.ops.recurrent.op import Recurrent
 from gruserve.conversion.ops.reshaping import expand_dims
 from gruserve.conversion.ops.slicing import index

@@ -4,11 +4,12 @@ import re
 from typing import Any
 
 from gruserve.bundle import Array
-from gruserve.conversion.graph.saved import SavedLayer
+from gruserve.conversion.graph.saved import SavedLayer, every_layer, parts_of
 
 MODELS = frozenset({"Sequential", "Model", "Functional"})
 WRAPPERS = frozenset({"Bidirectional", "TimeDistributed", "RNN", "StackedRNNCells"})
 RECURRENT = frozenset({"GRU", "LSTM", "SimpleRNN", "CuDNNGRU", "CuDNNLSTM"})
+OP_LAYERS = frozenset({"TFOpLambda", "SlicingOpLambda", "InstanceMethod", "InstanceProperty", "ClassMethod"})
 CELLS = frozenset({"GRUCell", "LSTMCell", "SimpleRNNCell"})
 
 _WEIGHTLESS = re.compile(
@@ -44,10 +45,6 @@ def is_stock(class_name: str, config: dict[str, Any]) -> bool:
         return _STOCK_KEYS[class_name] in config
     patterns = (_WEIGHTLESS, _KERNEL_AND_BIAS, _OTHERS)
     return class_name in MODELS | WRAPPERS | RECURRENT | CELLS or any(p.fullmatch(class_name) for p in patterns)
-
-
-def parts_of(layer: SavedLayer) -> list[SavedLayer]:
-    return layer.network.layers if layer.network else layer.inner
 
 
 def is_container(layer: SavedLayer) -> bool:
@@ -97,10 +94,6 @@ def may_have_weights(layer: SavedLayer) -> bool | None:
         return True if True in answers else None if None in answers else False
     names = weight_names(layer)
     return None if names is None else any(names)
-
-
-def every_layer(layers: list[SavedLayer]) -> list[SavedLayer]:
-    return [found for layer in layers for found in (layer, *every_layer(parts_of(layer)))]
 
 
 def is_code(layer: SavedLayer) -> bool:

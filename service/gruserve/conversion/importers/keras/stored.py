@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 from gruserve.conversion.frameworks import Framework
-from gruserve.conversion.graph.saved import Era, Network, SavedLayer
+from gruserve.conversion.graph.saved import Era, Network, SavedLayer, every_layer
 from gruserve.conversion.importers.keras.documents import reading
 from gruserve.conversion.importers.keras.draft import Shape
-from gruserve.conversion.importers.keras.stock import every_layer
 from gruserve.conversion.importers.request import Request
 from gruserve.errors import Refusal
 
@@ -17,8 +16,6 @@ WRONG_ARCHITECTURE = "give the --architecture of the model that these weights we
 
 class Weights(Protocol):
     """A container's weights. Those left over or missing raise `Damaged`."""
-
-    need_tensorflow: ClassVar[bool]
 
     def place(self, network: Network, era: Era) -> None:
         """Gives each layer its own."""
@@ -38,6 +35,7 @@ class Stored:
     architecture: dict[str, Any] | None
     weights: Weights
     era: Era | None
+    needs_tensorflow: bool = False
 
 
 def framework_for(era: Era | None) -> Framework:

@@ -4,14 +4,13 @@ from collections import defaultdict
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from gruserve.conversion.graph.saved import Network, Ref, SavedCall, SavedInput, SavedLayer
+from gruserve.conversion.graph.saved import Network, Ref, SavedCall, SavedInput, SavedLayer, every_layer
 from gruserve.conversion.importers.keras.documents import Damaged
-from gruserve.conversion.importers.keras.stock import MODELS, every_layer, is_stock
+from gruserve.conversion.importers.keras.stock import MODELS, OP_LAYERS, is_stock
 from gruserve.conversion.importers.keras.values import Link, leaves, plain_config, read_ends, read_node, substitute
 
 MAX_LAYERS = 10_000
 MAX_NESTING = 16
-_OP_LAYERS = frozenset({"TFOpLambda", "SlicingOpLambda", "InstanceMethod", "InstanceProperty", "ClassMethod"})
 _KERAS_PACKAGES = ("keras", "tf_keras", "keras_core", "tensorflow")
 
 Entry = dict[str, Any]
@@ -185,7 +184,7 @@ def _functional(config: Entry, depth: int) -> Network:
     if len(layers) != len(config["layers"]):
         raise Damaged("gives two layers the same name")
     arguments = {
-        (name, number): read_node(node, layers, layer.class_name in _OP_LAYERS)
+        (name, number): read_node(node, layers, layer.class_name in OP_LAYERS)
         for name, layer in layers.items()
         for number, node in enumerate(layer.entry.get("inbound_nodes") or [])
     }

@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import ClassVar
 
 from gruserve.bundle import Array
 from gruserve.conversion.graph.saved import Era, Network, SavedLayer
@@ -24,7 +23,6 @@ class Tree:
     arrays: dict[str, Array] = field(default_factory=dict)
     assets: dict[str, bytes] = field(default_factory=dict)
     by_keras_3: bool = False
-    need_tensorflow: ClassVar[bool] = False
 
     def read(self, file: Hdf5) -> None:
         for stored in file.paths:

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -105,7 +105,7 @@ def _adapt(request: Request, export: Export | None, sandbox: Sandbox) -> Importe
     else:
         fitted, stateful, why_not_streaming = _with_lifted_state(runner, fit(runner, model, declared))
     source = export.source if export else _on_onnxruntime(runner, opened, scratch, fitted)
-    run = paired.from_zeros(source.run) if request.state_pairs else source.run
+    run = partial(paired.from_zeros, source.run) if request.state_pairs else source.run
 
     inputs = tuple(
         port.tensor(
@@ -131,7 +131,9 @@ def _adapt(request: Request, export: Export | None, sandbox: Sandbox) -> Importe
         draw=draw_inputs,
         lookup_weight_count=min(count_lookup_weights(model.graph), opened.weight_count),
     )
-    warnings = (*(export.warnings if export else ()), *_warnings(fitted))
+    warnings = export.warnings if export else ()
+    if fitted.why_not_batching:
+        warnings += (f"requests can't be batched, and each runs alone: {fitted.why_not_batching}",)
     origin = export.origin if export else Origin("ONNX", opened.producer)
     return Imported(origin, program, [_reference(source.name, run, fitted)], warnings)
 
@@ -154,11 +156,6 @@ def _finished(fitted: Fitted, stateful: Stateful, opened: Opened) -> ModelProto:
     declare_ports(model.graph.output, fitted.outputs + next_states)
     name_nodes_after_layers(model.graph, opened.layers)
     return model
-
-
-def _warnings(fitted: Fitted) -> Iterator[str]:
-    if fitted.why_not_batching:
-        yield f"requests can't be batched, and each runs alone: {fitted.why_not_batching}"
 
 
 def _on_onnxruntime(runner: GraphRunner, opened: Opened, scratch: _Scratch, fitted: Fitted) -> Source:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -18,16 +19,17 @@ from gruserve.conversion.onnx import edit
 from gruserve.conversion.onnx.builder import Builder
 from gruserve.errors import Refusal
 
+_FromZeros = Callable[[Predict, list[Array]], list[Array]]
 _CLOCK = f"{TIME}0"
 
 
 @dataclass(frozen=True)
 class Paired:
-    """`from_zeros` turns a way to run the source into one that takes and gives what `fitted` does."""
+    """`from_zeros` runs the source, in the given way, on inputs like those of `fitted`, and gives its outputs."""
 
     fitted: Fitted
     stateful: Stateful
-    from_zeros: Callable[[Predict], Predict]
+    from_zeros: _FromZeros
 
 
 def pair_state(
@@ -49,10 +51,10 @@ def pair_state(
     carried = [(by_name[taken], by_name[given]) for taken, given in pairs]
     if source.clocks:
         fitted = replace(source, inputs=inputs, outputs=outputs)
-        from_zeros = _OneCall(source, fitted).around
+        from_zeros: _FromZeros = partial(_in_one_call, source, fitted)
     else:
         stepper = _Stepper(source, inputs, outputs, carried)
-        fitted, carried, from_zeros = stepper.fitted, stepper.carried, stepper.around
+        fitted, carried, from_zeros = stepper.fitted, stepper.carried, stepper.from_zeros
     stateful = _as_states(fitted, carried)
     fitted = replace(fitted, model=_starting_from_zeros(stateful, fitted))
     try:
@@ -114,25 +116,12 @@ def _starting_from_zeros(stateful: Stateful, fitted: Fitted) -> ModelProto:
     return model
 
 
-@dataclass(frozen=True)
-class _OneCall:
+def _in_one_call(source: Fitted, fitted: Fitted, run: Predict, arrays: list[Array]) -> list[Array]:
     """For a graph that takes any number of frames."""
-
-    source: Fitted
-    fitted: Fitted
-
-    def around(self, run: Predict) -> Predict:
-        def from_zeros(arrays: list[Array]) -> list[Array]:
-            feeds = {port.name: array for port, array in zip(self.fitted.inputs, arrays, strict=True)}
-            sizes = {BATCH: arrays[0].shape[self.fitted.inputs[0].dims.index(BATCH)]}
-            given = run(
-                [feeds[p.name] if p.name in feeds else np.zeros(p.shape(sizes), p.dtype) for p in self.source.inputs]
-            )
-            return [
-                array for port, array in zip(self.source.outputs, given, strict=True) if port in self.fitted.outputs
-            ]
-
-        return from_zeros
+    feeds = {port.name: array for port, array in zip(fitted.inputs, arrays, strict=True)}
+    sizes = {BATCH: arrays[0].shape[fitted.inputs[0].dims.index(BATCH)]}
+    given = run([feeds[p.name] if p.name in feeds else np.zeros(p.shape(sizes), p.dtype) for p in source.inputs])
+    return [array for port, array in zip(source.outputs, given, strict=True) if port in fitted.outputs]
 
 
 class _Stepper:
@@ -186,7 +175,7 @@ class _Stepper:
             dims[axis] = _CLOCK
         return Along(replace(port, dims=tuple(dims)), dims.index(_CLOCK), axis is not None)
 
-    def around(self, run: Predict) -> Predict:
+    def from_zeros(self, run: Predict, arrays: list[Array]) -> list[Array]:
         source, fitted = self.source, self.fitted
         rows_per_call = source.sizes.get(BATCH, 1)
 
@@ -199,21 +188,18 @@ class _Stepper:
             results = zip(source.outputs, run([array.copy() for array in arrays]), strict=True)
             return {p.name: y.take([0], p.axis(BATCH)) if rows_per_call > 1 else y for p, y in results}
 
-        def from_zeros(arrays: list[Array]) -> list[Array]:
-            given = {p.name: _rows_then_frames(p, array) for p, array in zip(fitted.inputs, arrays, strict=True)}
-            rows, frames = next(iter(given.values())).shape[:2]
-            outputs = [np.zeros(port.shape({BATCH: rows, _CLOCK: frames}), port.dtype) for port in fitted.outputs]
-            zeros = {p.name: np.zeros(p.shape({BATCH: 1}), p.dtype) for p in source.inputs if p.name in self.pairs}
-            state = zeros
-            for at in product(range(rows), range(frames)):
-                results = call({name: np.asarray(x[at]) for name, x in given.items()} | (state if at[1] else zeros))
-                state = {taken: results[made] for taken, made in self.pairs.items()}
-                for port, output in zip(fitted.outputs, outputs, strict=True):
-                    view = _rows_then_frames(port, output)
-                    view[at] = results[port.name].reshape(view.shape[2:])
-            return outputs
-
-        return from_zeros
+        given = {p.name: _rows_then_frames(p, array) for p, array in zip(fitted.inputs, arrays, strict=True)}
+        rows, frames = next(iter(given.values())).shape[:2]
+        outputs = [np.zeros(port.shape({BATCH: rows, _CLOCK: frames}), port.dtype) for port in fitted.outputs]
+        zeros = {p.name: np.zeros(p.shape({BATCH: 1}), p.dtype) for p in source.inputs if p.name in self.pairs}
+        state = zeros
+        for at in product(range(rows), range(frames)):
+            results = call({name: np.asarray(x[at]) for name, x in given.items()} | (state if at[1] else zeros))
+            state = {taken: results[made] for taken, made in self.pairs.items()}
+            for port, output in zip(fitted.outputs, outputs, strict=True):
+                view = _rows_then_frames(port, output)
+                view[at] = results[port.name].reshape(view.shape[2:])
+        return outputs
 
 
 def _rows_then_frames(port: Port, array: Array) -> Array:

@@ -11,7 +11,7 @@ from gruserve.conversion.importers.tensorflow.user_objects import is_keras_3, ke
 
 
 @dataclass(frozen=True)
-class Recurrence:
+class SteppedLayer:
     """live: a built RNN layer that has its weights."""
 
     live: Any

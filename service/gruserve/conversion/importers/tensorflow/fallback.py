@@ -5,8 +5,8 @@ from typing import Any
 from gruserve.conversion.frameworks import require
 from gruserve.conversion.graph.calls import LayerCall, Signal
 from gruserve.conversion.graph.program import Program, Reference
-from gruserve.conversion.graph.saved import SavedKeras
-from gruserve.conversion.importers.keras.stock import every_layer, is_code
+from gruserve.conversion.graph.saved import SavedKeras, every_layer
+from gruserve.conversion.importers.keras.stock import is_code
 from gruserve.conversion.importers.keras.stored import framework_for
 from gruserve.conversion.importers.request import Request
 from gruserve.errors import NotOnnx, Refusal, Unsupported

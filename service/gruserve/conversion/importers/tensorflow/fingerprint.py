@@ -1,4 +1,7 @@
-"""A digest of what decides a traced layer's answers: the user's source files, its config and its weights."""
+"""A digest of what decides a traced layer's answers: the user's source files, its config and its weights.
+
+Released versions rest on this encoding, and so on the fields of the classes in `graph/saved.py`, not on class names.
+"""
 
 import json
 from dataclasses import fields, is_dataclass

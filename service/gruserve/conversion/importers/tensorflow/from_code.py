@@ -10,10 +10,18 @@ import numpy as np
 import tensorflow as tf
 
 from gruserve.bundle import Array, Origin
-from gruserve.conversion.graph.saved import Era, Network, Ref, SavedCall, SavedInput, SavedKeras, SavedLayer
+from gruserve.conversion.graph.saved import (
+    Era,
+    Network,
+    Ref,
+    SavedCall,
+    SavedInput,
+    SavedKeras,
+    SavedLayer,
+    every_layer,
+)
 from gruserve.conversion.importers.keras.documents import reading
 from gruserve.conversion.importers.keras.era import describe, parse_stamp
-from gruserve.conversion.importers.keras.stock import every_layer
 from gruserve.conversion.importers.keras.stored import WRONG_ARCHITECTURE, Stored, Weights, place_weights
 from gruserve.conversion.importers.keras.topology import read_layer
 from gruserve.conversion.importers.keras.values import leaves, plain_config

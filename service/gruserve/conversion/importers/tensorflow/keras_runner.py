@@ -11,18 +11,19 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gruserve.conversion.graph.saved import Era, Network, Ref, SavedCall, SavedLayer
+from gruserve.conversion.graph.saved import Era, Network, Ref, SavedCall, SavedLayer, parts_of
 from gruserve.conversion.importers.keras.era import parse_stamp
-from gruserve.conversion.importers.keras.stock import RECURRENT, needs_code, parts_of
+from gruserve.conversion.importers.keras.stock import RECURRENT, needs_code, title
 from gruserve.conversion.importers.keras.values import leaves, substitute
 from gruserve.conversion.importers.request import Request
 from gruserve.conversion.importers.tensorflow.filling import fill
 from gruserve.conversion.importers.tensorflow.user_objects import is_keras_3, keras_of, load_custom_objects
 from gruserve.conversion.importers.tensorflow.vetting import find_object, vetted_config
-from gruserve.conversion.importers.user_code import blamed_on, source_files
+from gruserve.conversion.importers.user_code import blamed_on, source_digests
 from gruserve.errors import Refusal
 
 _INPUT_KEYS = ("batch_input_shape", "batch_shape", "input_shape", "input_dtype")
+_SLICE = ("start", "stop", "step")
 Caller = Callable[[SavedLayer, tuple[Any, ...], dict[str, Any]], list[Any]]
 
 
@@ -44,15 +45,12 @@ class KerasRunner:
         return self.era.major == 2 and (not with_masks or (self.era.tf_keras and self.era.version >= (2, 3)))
 
     def code_digest(self) -> str:
-        """Of the user's source files, whatever their line endings."""
-        files = dict.fromkeys(source for file in self._files if file for source in source_files(file))
-        texts = [file.read_bytes().replace(b"\r\n", b"\n") for file in files]
-        return sha256(b"".join(sha256(text).digest() for text in texts)).hexdigest()
+        return sha256(source_digests(*filter(None, self._files))).hexdigest()
 
     def make(self, layer: SavedLayer) -> Any:
         """The Keras object, which has the checkpoint's weights once `call` has built it."""
         if layer.live is None:
-            with blamed_on(f"making layer {layer.name!r} ({layer.class_name})"), self._scope():
+            with blamed_on(f"making {title(layer)}"), self._scope():
                 layer.live = self._make(layer)
         return layer.live
 
@@ -68,7 +66,7 @@ class KerasRunner:
             return leaves(args[0])
         live = self.make(layer)
         args, kwargs = _as_keras_takes(layer, args, kwargs)
-        with blamed_on(f"calling layer {layer.name!r} ({layer.class_name})"), self._scope():
+        with blamed_on(f"calling {title(layer)}"), self._scope():
             if layer not in self.filled:
                 live(*args, **kwargs)
                 self.fill(layer, live)
@@ -142,7 +140,7 @@ class KerasRunner:
             problem = "was trained on Theano, whose windows differ from TensorFlow's"
         else:
             return
-        raise Refusal(f"layer {layer.name!r} ({layer.class_name}) {problem}, so it can't be traced; save it again")
+        raise Refusal(f"{title(layer)} {problem}, so it can't be traced; save it again")
 
     def _model(self, network: Network) -> Any:
         """Only a wrapper needs a nested model as an object."""
@@ -190,7 +188,7 @@ class KerasRunner:
             if isinstance(found, type) and hasattr(found, "call") and hasattr(found, "from_config"):
                 return found
         raise Refusal(
-            f"layer {layer.name!r} ({layer.class_name}) is not in Keras {self.keras.__version__}; "
+            f"{title(layer)} is not in Keras {self.keras.__version__}; "
             "give --custom-objects FILE.py that defines the class and has it in CUSTOM_OBJECTS"
         )
 
@@ -231,6 +229,3 @@ def _as_keras_takes(
     if layer.class_name == "GetItem" and layer.operation and isinstance(args[-1], list):
         return (*args[:-1], tuple(args[-1])), kwargs
     return substitute((args, kwargs), tf.constant, np.ndarray)  # type: ignore[no-any-return]
-
-
-_SLICE = ("start", "stop", "step")

@@ -1,15 +1,11 @@
 """The variables of a TensorFlow 1 checkpoint, which has their names and no graph of objects."""
 
 import re
-from pathlib import Path
-from typing import ClassVar
 
-from gruserve.checkpoints.discovery import files_of
-from gruserve.conversion.graph.saved import Era, Network, SavedLayer
+from gruserve.conversion.graph.saved import Era, Network, SavedLayer, parts_of
 from gruserve.conversion.importers.keras.documents import Damaged
-from gruserve.conversion.importers.keras.hdf5 import Allowance
-from gruserve.conversion.importers.keras.stock import is_container, may_have_weights, parts_of, weight_names
-from gruserve.conversion.importers.tensorflow.variables import open_reader, read_array
+from gruserve.conversion.importers.keras.stock import is_container, may_have_weights, weight_names
+from gruserve.conversion.importers.tensorflow.variables import Reader
 
 _USUAL_ORDER = ["embeddings", "depthwise_kernel", "pointwise_kernel", "kernel", "recurrent_kernel", "bias"]
 _USUAL_ORDER += ["gamma", "beta", "moving_mean", "moving_variance", "alpha", "scale"]
@@ -17,15 +13,11 @@ _OPTIMIZER = re.compile(r"training(_\d+)?/")
 
 
 class NamedVariables:
-    need_tensorflow: ClassVar[bool] = True
-
-    def __init__(self, prefix: Path) -> None:
-        self._reader = open_reader(prefix)
-        self._allowance = Allowance(sum(file.stat().st_size for file in files_of(prefix)))
-        shapes = self._reader.get_variable_to_shape_map()
+    def __init__(self, reader: Reader) -> None:
+        self._reader, shapes = reader, reader.shapes
         keys = [key for key in shapes if key.rpartition("/")[2] in _USUAL_ORDER and not _OPTIMIZER.match(key)]
         keys.sort(key=lambda key: (key.rpartition("/")[0], _USUAL_ORDER.index(key.rpartition("/")[2])))
-        self._shapes = {str(key): tuple(shapes[key]) for key in keys}
+        self._shapes = {key: shapes[key] for key in keys}
 
     def place(self, network: Network, era: Era) -> None:
         left = set(self._shapes)
@@ -53,7 +45,7 @@ class NamedVariables:
         elif may_have_weights(layer):
             trainable, statistics = weight_names(layer) or ([], [])
             keys = [self._find(layer, scope, name) for name in trainable + statistics]
-            layer.weights = [read_array(self._reader, key, self._allowance) for key in keys]
+            layer.weights = list(map(self._reader.array, keys))
             left.difference_update(keys)
 
     def _find(self, layer: SavedLayer, scope: str, name: str) -> str:

@@ -5,8 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
+from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from gruserve.bundle import Array
 from gruserve.bundle.closeness import difference
@@ -19,14 +21,19 @@ _LONGER = (7, 48)
 _CHECKED_FRAMES = (0, 1, 2, 3, 4, 5, 11, 29, -2, -1)
 
 Sizes = dict[Dim, int]
+Function = Callable[..., list[Any]]
 
 
 @dataclass(frozen=True)
 class Prober:
-    """`run` raises a Refusal for operands that the layer doesn't accept."""
+    """`function` takes and gives TensorFlow tensors, and raises a Refusal for those that the layer doesn't accept."""
 
-    run: Callable[[Sequence[Array]], list[Array]]
+    function: Function
     types: tuple[TensorType, ...]
+
+    def run(self, arrays: Sequence[Array]) -> list[Array]:
+        tensors = [tf.constant(np.asarray(array, kind.dtype)) for array, kind in zip(arrays, self.types, strict=True)]
+        return [np.asarray(result) for result in self.function(*tensors)]
 
     @cached_property
     def lengths(self) -> list[Length]:
@@ -117,9 +124,8 @@ class Prober:
         if not causes:
             return size
         steps = (2,) if causes[0] is BATCH else _LONGER
-        if [size, *when_changed[causes[0]]] == [self.usual[causes[0]] + more for more in (0, *steps)] and not causes[
-            1:
-        ]:
+        follows = [size, *when_changed[causes[0]]] == [self.usual[causes[0]] + more for more in (0, *steps)]
+        if follows and len(causes) == 1:
             return causes[0]
         return derived(f"traced {size} {[when_changed[dim] for dim in causes]}", *causes)
 

@@ -11,11 +11,10 @@ from gruserve.bundle import SAVED_MODEL, Array, Axis, Dtype, Layer, Signature, T
 from gruserve.bundle.closeness import FLOAT32_BOUND, difference
 from gruserve.bundle.laws import Runs
 from gruserve.conversion.graph.program import Program
-from gruserve.conversion.graph.saved import Network, Ref, SavedInput, SavedLayer
+from gruserve.conversion.graph.saved import Network, Ref, SavedInput, SavedLayer, every_layer
 from gruserve.conversion.importers.keras.era import describe
-from gruserve.conversion.importers.keras.stock import every_layer
 from gruserve.conversion.importers.keras.values import leaves
-from gruserve.conversion.importers.tensorflow.cells import Recurrence
+from gruserve.conversion.importers.tensorflow.cells import SteppedLayer
 from gruserve.conversion.importers.tensorflow.fingerprint import fingerprint
 from gruserve.conversion.importers.tensorflow.keras_runner import KerasRunner, is_recurrent, split_recurrent_inputs
 from gruserve.conversion.importers.tensorflow.reference import has_masks, zeros_for
@@ -47,7 +46,7 @@ class _Run:
         # Keras 3 ignores the input's mask beside an initial state, and from 3.16 on hands no mask to later layers.
         if mask is None and (era.major < 3 or given is None):
             mask = getattr(frames, "_keras_mask", None)
-        recurrence = Recurrence(layer.live)
+        recurrence = SteppedLayer(layer.live)
         state = self._resume(name, recurrence.initial_state(frames) if given is None else leaves(given))
         sequence, last, state = self._scan(recurrence, name, frames, mask, state, use.kwargs.get("constants") or [])
         self.after |= {f"{name}_state_{index}": value for index, value in enumerate(state)}
@@ -71,7 +70,7 @@ class _Run:
         ]
 
     def _scan(
-        self, recurrence: Recurrence, name: str, frames: Any, mask: Any, state: list[Any], constants: list[Any]
+        self, recurrence: SteppedLayer, name: str, frames: Any, mask: Any, state: list[Any], constants: list[Any]
     ) -> tuple[Any, Any, list[Any]]:
         previous = tf.zeros_like(recurrence.step(frames[:, 0], state, constants)[0])
         is_real = tf.ones(tf.shape(frames)[:2], tf.bool) if mask is None else tf.cast(mask, tf.bool)

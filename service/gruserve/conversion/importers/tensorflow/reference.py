@@ -6,8 +6,7 @@ import tensorflow as tf
 from gruserve.bundle import Array
 from gruserve.bundle.laws import Predict
 from gruserve.conversion.graph.program import Reference
-from gruserve.conversion.graph.saved import Network, SavedInput
-from gruserve.conversion.importers.keras.stock import every_layer
+from gruserve.conversion.graph.saved import Network, SavedInput, every_layer
 from gruserve.conversion.importers.keras.values import leaves
 from gruserve.conversion.importers.tensorflow.keras_runner import KerasRunner
 from gruserve.errors import Refusal

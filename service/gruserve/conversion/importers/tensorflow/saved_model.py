@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from gruserve.conversion.frameworks import Framework, require
-from gruserve.conversion.graph.saved import SavedLayer
+from gruserve.conversion.graph.saved import SavedLayer, every_layer
 from gruserve.conversion.importers.keras.documents import Damaged, parse_json, reading
 from gruserve.conversion.importers.keras.era import parse_stamp
-from gruserve.conversion.importers.keras.stock import every_layer, is_code
+from gruserve.conversion.importers.keras.stock import is_code
 from gruserve.conversion.importers.keras.stored import Stored
 from gruserve.conversion.importers.keras.topology import is_subclassed, read_network
 from gruserve.conversion.importers.request import Imported, Request
@@ -33,7 +33,7 @@ def read_saved_model(request: Request) -> Stored | Imported:
         weights, stamp = read_variables(folder / "variables" / "variables", folder)
         if metadata is not None and metadata.get("keras_version"):
             stamp = parse_stamp(metadata["keras_version"])
-    return Stored("SavedModel", entry, weights, stamp)
+    return Stored("SavedModel", entry, weights, stamp, needs_tensorflow=True)
 
 
 def _import_graph(request: Request, lacking: str | None) -> Imported:

@@ -1,7 +1,6 @@
 """Turns a Python function of TensorFlow tensors into a Trace."""
 
 import logging
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,16 +9,14 @@ import tensorflow as tf
 import tf2onnx
 from tf2onnx.handler import tf_op
 
-from gruserve.bundle import Array
 from gruserve.bundle.closeness import difference
 from gruserve.conversion.graph.lowering import OPSET
-from gruserve.conversion.graph.shapes import TensorType
+from gruserve.conversion.importers.tensorflow.probing import Prober
 from gruserve.conversion.onnx.edit import all_nodes
 from gruserve.conversion.onnx.runtime import open_session
 from gruserve.conversion.ops.traced import Trace
 from gruserve.errors import NotOnnx
 
-Function = Callable[..., list[Any]]
 _TOLERANCES = {"float64": 1e-9, "float16": 2e-2}
 
 
@@ -36,16 +33,9 @@ class _Erfc:
         graph.replace_inputs(node, [one.output[0], erf.output[0]])
 
 
-def eager(function: Function, types: Sequence[TensorType]) -> Callable[[Sequence[Array]], list[Array]]:
-    def run(arrays: Sequence[Array]) -> list[Array]:
-        tensors = [tf.constant(np.asarray(array, kind.dtype)) for array, kind in zip(arrays, types, strict=True)]
-        return [np.asarray(result) for result in function(*tensors)]
-
-    return run
-
-
-def as_graph_function(function: Function, types: Sequence[TensorType]) -> Any:
+def as_graph_function(prober: Prober) -> Any:
     """Raises whatever the function does when the free axes have no lengths."""
+    function, types = prober.function, prober.types
     shapes = [[dim if isinstance(dim, int) else None for dim in kind.shape] for kind in types]
     specs = [tf.TensorSpec(shapes[index], kind.dtype, f"operand_{index}") for index, kind in enumerate(types)]
     traced = tf.function(lambda *tensors: [tf.identity(result) for result in function(*tensors)], input_signature=specs)
@@ -53,9 +43,10 @@ def as_graph_function(function: Function, types: Sequence[TensorType]) -> Any:
     return traced
 
 
-def to_trace(what: str, traced: Any, run: Callable[[Sequence[Array]], list[Array]], probe: list[Array]) -> Trace:
+def to_trace(what: str, traced: Any, prober: Prober) -> Trace:
     """Only a graph that onnxruntime runs, with the answers of Keras, will do."""
-    wanted = run(probe)
+    probe = prober.operands()
+    wanted = prober.run(probe)
     if any(array.dtype.kind not in "biuf" for array in probe + wanted):
         raise NotOnnx(f"{what} takes or gives complex numbers, which ONNX can't compute with")
     logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
@@ -72,4 +63,4 @@ def to_trace(what: str, traced: Any, run: Callable[[Sequence[Array]], list[Array
     for one, other in zip(got, wanted, strict=True):
         if difference([one], [other]) > _TOLERANCES.get(other.dtype.name, 1e-3):
             raise NotOnnx(f"{what} gives other answers in ONNX than in Keras")
-    return Trace(run, model.graph)
+    return Trace(prober.run, model.graph)

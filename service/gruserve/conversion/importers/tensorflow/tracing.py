@@ -6,15 +6,15 @@ import tensorflow as tf
 
 from gruserve.conversion.graph.calls import LayerCall, Signal, signals_in
 from gruserve.conversion.graph.core import Value
-from gruserve.conversion.graph.saved import SavedLayer
+from gruserve.conversion.graph.saved import SavedLayer, every_layer
 from gruserve.conversion.graph.shapes import BATCH, MustBeFixed
-from gruserve.conversion.importers.keras.stock import every_layer, title, weights_in
+from gruserve.conversion.importers.keras.stock import title, weights_in
 from gruserve.conversion.importers.keras.values import leaves, substitute
 from gruserve.conversion.importers.tensorflow.capture import Capture, holds_recurrent
 from gruserve.conversion.importers.tensorflow.fingerprint import fingerprint
 from gruserve.conversion.importers.tensorflow.keras_runner import KerasRunner, is_recurrent
-from gruserve.conversion.importers.tensorflow.probing import Prober
-from gruserve.conversion.importers.tensorflow.to_onnx import Function, as_graph_function, eager, to_trace
+from gruserve.conversion.importers.tensorflow.probing import Function, Prober
+from gruserve.conversion.importers.tensorflow.to_onnx import as_graph_function, to_trace
 from gruserve.conversion.importers.tensorflow.tracing_cells import has_plain_cells, trace_recurrent
 from gruserve.conversion.ops.traced import Traced
 from gruserve.errors import NotOnnx, Refusal, Unsupported
@@ -33,14 +33,14 @@ def trace_call(runner: KerasRunner, call: LayerCall, kwargs: dict[str, Any]) -> 
         raise Unsupported("it can't be traced, since today's Keras treats its mask otherwise than its own did")
     operands = _operands((args, kwargs))
     function, masks = _function(runner, layer, (args, kwargs), operands)
-    prober = _prober(function, operands)
+    prober = Prober(function, tuple(operand.type for operand in operands))
     prober.run(prober.operands())
     if (opened := _opened(runner, layer, (args, kwargs), prober, operands)) is not None:
         return call.reading.invoke(opened, args, {})
     source = fingerprint(runner.code_digest(), layer, args, kwargs)
     key = (layer, source, prober.types)
     if key not in runner.traced:
-        runner.traced[key] = _traced(layer, source, function, prober)
+        runner.traced[key] = _traced(layer, source, prober)
     values = runner.traced[key].apply(*operands)
     made = iter(values[len(masks) :])
     return [
@@ -52,11 +52,6 @@ def trace_call(runner: KerasRunner, call: LayerCall, kwargs: dict[str, Any]) -> 
 def _operands(arguments: Any) -> list[Value]:
     values = (value for signal in signals_in(arguments) for value in (signal.value, signal.mask))
     return list(dict.fromkeys(filter(None, values)))
-
-
-def _prober(function: Function, operands: list[Value]) -> Prober:
-    types = tuple(operand.type for operand in operands)
-    return Prober(eager(function, types), types)
 
 
 def _function(
@@ -86,16 +81,16 @@ def _function(
     return function, masks
 
 
-def _traced(layer: SavedLayer, source: str, function: Function, prober: Prober) -> Traced:
+def _traced(layer: SavedLayer, source: str, prober: Prober) -> Traced:
     results = prober.result_types()
     try:
-        traced = as_graph_function(function, prober.types)
+        traced = as_graph_function(prober)
     except Refusal:
         if prober.lengths:
             raise MustBeFixed(*prober.lengths) from None
         raise
     prober.check_rows_are_apart(results)
-    trace = to_trace(title(layer), traced, prober.run, prober.operands())
+    trace = to_trace(title(layer), traced, prober)
     weights = weights_in(layer)
     bound = prober.token_bound({len(weight) for weight in weights if weight.ndim == 2})
     return Traced(source, weights, trace, results, prober.is_per_frame(results), bound)

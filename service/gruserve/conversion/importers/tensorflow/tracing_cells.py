@@ -12,20 +12,21 @@ from gruserve.conversion.graph.saved import SavedLayer
 from gruserve.conversion.graph.shapes import BATCH, TensorType, fixed
 from gruserve.conversion.importers.keras.stock import title, weights_in
 from gruserve.conversion.importers.keras.values import leaves
-from gruserve.conversion.importers.tensorflow.cells import Recurrence
+from gruserve.conversion.importers.tensorflow.cells import SteppedLayer
 from gruserve.conversion.importers.tensorflow.fingerprint import fingerprint
 from gruserve.conversion.importers.tensorflow.keras_runner import KerasRunner, is_recurrent
 from gruserve.conversion.importers.tensorflow.probing import Prober
-from gruserve.conversion.importers.tensorflow.to_onnx import as_graph_function, eager, to_trace
+from gruserve.conversion.importers.tensorflow.to_onnx import as_graph_function, to_trace
 from gruserve.conversion.importers.user_code import blamed_on
-from gruserve.conversion.ops.elementwise import apply, cast
+from gruserve.conversion.ops.elementwise import cast
 from gruserve.conversion.ops.recurrent.layers import (
+    merge_directions,
     output_mask,
     outputs_state_when_masked,
     recurrent_operands,
     zeroes_masked_frames,
 )
-from gruserve.conversion.ops.reshaping import concat, move_axis
+from gruserve.conversion.ops.reshaping import move_axis
 from gruserve.conversion.ops.slicing import reverse
 from gruserve.conversion.ops.traced import TracedRecurrence
 from gruserve.errors import Unsupported
@@ -59,8 +60,9 @@ def trace_recurrent(runner: KerasRunner, call: LayerCall) -> list[Signal]:
             move_axis(reverse(sequence, 1) if number else sequence, 1, time_axis) if returns_sequence else last
         )
         states += ends if settings.get("return_state") else []
+    merged = merge_directions(call.layer.config.get("merge_mode", "concat") if layers[1:] else None, outputs)
     onward = output_mask(call) if returns_sequence else None
-    return [Signal(output, onward) for output in _merged(call.layer, outputs)] + list(map(Signal, states))
+    return [Signal(output, onward) for output in merged] + list(map(Signal, states))
 
 
 def _when_masked(call: LayerCall, layer: SavedLayer) -> str:
@@ -73,21 +75,6 @@ def _when_masked(call: LayerCall, layer: SavedLayer) -> str:
             "unrolled and backwards, Keras zeroes the wrong frames of it, which a traced cell can't follow"
         )
     return "zeros"
-
-
-def _merged(layer: SavedLayer, outputs: list[Value]) -> list[Value]:
-    match layer.config.get("merge_mode", "concat") if outputs[1:] else None:
-        case "concat":
-            return [concat(outputs, -1)]
-        case "sum":
-            return [apply("add", *outputs)]
-        case "ave":
-            return [apply("divide", apply("add", *outputs), 2)]
-        case "mul":
-            return [apply("multiply", *outputs)]
-        case None:
-            return outputs
-    raise Unsupported("its merge_mode is not one of Keras's")
 
 
 def _checked(initial: list[Value], op: TracedRecurrence) -> list[Value]:
@@ -108,7 +95,7 @@ def _traced_step(runner: KerasRunner, layer: SavedLayer, frames: Value) -> Trace
 def _trace_step(runner: KerasRunner, layer: SavedLayer, frame: TensorType) -> TracedRecurrence:
     frames = np.random.default_rng(0).uniform(0.1, 1, [2, 2, *map(fixed, frame.shape[1:])]).astype(frame.dtype)
     runner.call(layer, (tf.constant(frames),), {})
-    recurrence = Recurrence(layer.live)
+    recurrence = SteppedLayer(layer.live)
     with blamed_on(f"asking {title(layer)} for its initial state"):
         defaults = [np.asarray(state) for state in recurrence.initial_state(tf.constant(frames))]
     if not all(len(state) == 2 and np.array_equal(*state) for state in defaults):
@@ -122,12 +109,11 @@ def _trace_step(runner: KerasRunner, layer: SavedLayer, frame: TensorType) -> Tr
             raise Unsupported("its cell gives more than one output")
         return [output, *following]
 
-    types = (frame, *states)
-    prober = Prober(eager(step, types), types)
+    prober = Prober(step, (frame, *states))
     output, *following = results = prober.result_types()
     if following != states:
         raise Unsupported("its cell changes the shape or the type of its state")
     prober.check_rows_are_apart(results)
-    trace = to_trace(title(layer), as_graph_function(step, types), prober.run, prober.operands())
+    trace = to_trace(title(layer), as_graph_function(prober), prober)
     source, firsts = fingerprint(runner.code_digest(), layer), tuple(state[:1] for state in defaults)
     return TracedRecurrence(source, weights_in(layer), None, trace, output, tuple(states), firsts)

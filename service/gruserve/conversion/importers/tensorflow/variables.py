@@ -1,10 +1,10 @@
 """The variables of a TensorFlow checkpoint, reached through the graph of objects that owned them."""
 
+import math
 import re
 from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
@@ -12,11 +12,11 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 
 from gruserve.bundle import Array
 from gruserve.checkpoints.discovery import files_of
-from gruserve.conversion.graph.saved import Era, Network, SavedLayer
+from gruserve.conversion.graph.saved import Era, Network, SavedLayer, every_layer
 from gruserve.conversion.importers.keras.documents import Damaged
 from gruserve.conversion.importers.keras.draft import by_layer
 from gruserve.conversion.importers.keras.hdf5 import Allowance
-from gruserve.conversion.importers.keras.stock import RECURRENT, every_layer, may_have_weights, weight_names
+from gruserve.conversion.importers.keras.stock import RECURRENT, may_have_weights, weight_names
 from gruserve.conversion.importers.keras.tree_weights import natural_order
 from gruserve.conversion.importers.tensorflow.word_tables import WordTables
 
@@ -34,15 +34,26 @@ class _Object:
     keys: dict[str, str]
 
 
-class Variables:
-    need_tensorflow: ClassVar[bool] = True
-
-    def __init__(self, prefix: Path, tables: WordTables | None) -> None:
-        self._tables = tables
-        self._reader = open_reader(prefix)
+class Reader:
+    def __init__(self, prefix: Path) -> None:
+        for file in files_of(prefix):
+            if not file.is_file():
+                raise Damaged(f"has a part, {file.name}, that is not a regular file")
+        # An absolute path, so that TensorFlow can't take its start for the scheme of a remote file system.
+        self.raw = tf.compat.v1.train.NewCheckpointReader(str(prefix.absolute()))
+        self.shapes = {str(key): tuple(shape) for key, shape in self.raw.get_variable_to_shape_map().items()}
         self._allowance = Allowance(sum(file.stat().st_size for file in files_of(prefix)))
-        self._shapes = self._reader.get_variable_to_shape_map()
-        graph = TrackableObjectGraph.FromString(self._reader.get_tensor(GRAPH_KEY))
+
+    def array(self, key: str) -> Array:
+        dtype = self.raw.get_variable_to_dtype_map()[key]
+        self._allowance.spend(math.prod(self.shapes[key]) * dtype.size)
+        return np.asarray(self.raw.get_tensor(key), np.float32 if dtype == tf.bfloat16 else None)
+
+
+class Variables:
+    def __init__(self, reader: Reader, tables: WordTables | None) -> None:
+        self._reader, self._tables = reader, tables
+        graph = TrackableObjectGraph.FromString(self._reader.raw.get_tensor(GRAPH_KEY))
         self._objects = [
             _Object(
                 {child.local_name: child.node_id for child in node.children},
@@ -80,9 +91,7 @@ class Variables:
     def shapes(self) -> dict[str, dict[str, tuple[int, ...]]]:
         found = self.below(0)
         order = sorted(found, key=lambda path: natural_order(path.rpartition("/")[0]))
-        return by_layer(
-            {path: tuple(self._shapes[self._objects[found[path]].keys["VARIABLE_VALUE"]]) for path in order}
-        )
+        return by_layer({path: self._reader.shapes[self._key(found[path])] for path in order})
 
     def child(self, node: int, *names: str) -> int | None:
         return next(
@@ -115,7 +124,7 @@ class Variables:
         return found
 
     def value(self, node: int) -> Array:
-        return read_array(self._reader, self._objects[node].keys["VARIABLE_VALUE"], self._allowance)
+        return self._reader.array(self._key(node))
 
     def give_all(self, layer: SavedLayer, node: int) -> None:
         found = self.below(node)
@@ -131,13 +140,16 @@ class Variables:
         by_id = {index: word for word, index in ids.items()}
         return [by_id.get(index, "[UNK]" if index else "") for index in range(len(by_id) + min(min(by_id), 2))]
 
+    def _key(self, variable: int) -> str:
+        return self._objects[variable].keys["VARIABLE_VALUE"]
+
     def _ids_in(self, table: int) -> dict[str, int] | None:
         """Before TensorFlow 2.6 a table was saved with the variables."""
         key = self._objects[table].keys.get("table")
         if key is None:
             return None if self._tables is None else self._tables.ids_in(table)
-        words = [word.decode() for word in self._reader.get_tensor(f"{key}-keys")]
-        return dict(zip(words, self._reader.get_tensor(f"{key}-values").tolist(), strict=True))
+        words = [word.decode() for word in self._reader.raw.get_tensor(f"{key}-keys")]
+        return dict(zip(words, self._reader.raw.get_tensor(f"{key}-values").tolist(), strict=True))
 
     def _models(self) -> dict[str, int]:
         found: dict[str, int] = {}
@@ -216,17 +228,3 @@ class _Placer:
 
 def _has_text(layer: SavedLayer) -> bool:
     return any(part.class_name == "TextVectorization" for part in every_layer([layer]))
-
-
-def open_reader(prefix: Path) -> Any:
-    """An absolute path, so that TensorFlow can't take its start for the scheme of a remote file system."""
-    for file in files_of(prefix):
-        if not file.is_file():
-            raise Damaged(f"has a part, {file.name}, that is not a regular file")
-    return tf.compat.v1.train.NewCheckpointReader(str(prefix.absolute()))
-
-
-def read_array(reader: Any, key: str, allowance: Allowance) -> Array:
-    dtype = reader.get_variable_to_dtype_map()[key]
-    allowance.spend(int(np.prod(reader.get_variable_to_shape_map()[key], dtype=object)) * dtype.size)
-    return np.asarray(reader.get_tensor(key), np.float32 if dtype == tf.bfloat16 else None)

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
 from gruserve.conversion.graph.saved import SavedLayer
-from gruserve.conversion.importers.keras.stock import MODELS
+from gruserve.conversion.importers.keras.stock import MODELS, OP_LAYERS, title
 from gruserve.errors import Refusal
 
 _TRAINING_ONLY = re.compile(r"(.*_)?(regularizer|constraint)")
@@ -16,14 +16,7 @@ _PLAIN_VALUES = {"__tuple__", "__numpy__", "__tensor__", "__slice__", "__ellipsi
 _NN_ACTIVATIONS = {"leaky_relu", "relu6", "crelu", "silu", "log_softmax", "log_softmax_v2", "softmax_v2"}
 _POLICIES = {"DTypePolicy", "FloatDTypePolicy", "Policy"}
 _REACHES_OUTSIDE = {"Lambda", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer", "Pipeline"}
-_NAMES_AN_OP = {
-    "TFOpLambda",
-    "SlicingOpLambda",
-    "TensorFlowOpLayer",
-    "InstanceMethod",
-    "InstanceProperty",
-    "ClassMethod",
-}
+_NAMES_AN_OP = OP_LAYERS | {"TensorFlowOpLayer"}
 _PURE_FUNCTION = re.compile(
     r"(compat\.v[12]\.)?((math|nn|linalg|signal|bitwise|dtypes|__operators__|experimental\.numpy)\.[a-z]\w*"
     r"|image\.resize\w*|reduce_\w+|(arg)?(max|min|sort)(imum)?|(zeros|ones)(_like)?|clip_by_(value|norm)"
@@ -67,7 +60,7 @@ def _check_stock(layer: SavedLayer) -> None:
         problem = "calls a method of a sparse or ragged tensor"
     else:
         return
-    raise Refusal(f"layer {layer.name!r} ({name}) {problem}; save the model without it")
+    raise Refusal(f"{title(layer)} {problem}; save the model without it")
 
 
 def _is_pure_op(name: str) -> bool:
@@ -132,6 +125,6 @@ class _Vetting:
 
     def _unknown(self, what: str) -> Refusal:
         return Refusal(
-            f"layer {self._layer.name!r} ({self._layer.class_name}) uses the {what}, which is not part of Keras; "
+            f"{title(self._layer)} uses the {what}, which is not part of Keras; "
             "give --custom-objects FILE.py with it in CUSTOM_OBJECTS, under its name"
         )

@@ -13,7 +13,7 @@ from gruserve.conversion.importers.request import Imported, Request
 from gruserve.conversion.importers.torch.draft import draft_architecture
 from gruserve.conversion.importers.torch.loading import load_weights, unwrapped
 from gruserve.conversion.importers.torch.weights import Checkpoint, read_checkpoint
-from gruserve.conversion.importers.user_code import call_architecture, source_files
+from gruserve.conversion.importers.user_code import call_architecture, source_digests
 from gruserve.errors import Refusal
 
 
@@ -62,9 +62,7 @@ def _needs_architecture(file: Path, checkpoint: Checkpoint) -> Refusal:
 def _digest(model: Any, architecture: Path, function: str) -> str:
     import torch
 
-    digest = hashlib.sha256(function.encode())
-    for file in source_files(architecture):
-        digest.update(hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).digest())
+    digest = hashlib.sha256(function.encode() + source_digests(architecture))
     for name, tensor in sorted(model.state_dict().items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
         digest.update(tensor.contiguous().reshape(-1).view(torch.uint8).numpy())

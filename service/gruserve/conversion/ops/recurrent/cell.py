@@ -1,7 +1,6 @@
 """One frame of a recurrent layer: its arithmetic, and how ONNX and Keras 3 lay out its weights."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -17,7 +16,6 @@ GATES: dict[Kind, int] = {"GRU": 3, "LSTM": 4, "SimpleRNN": 1}
 _ONNX_GATE_ORDER = {"GRU": (0, 1, 2), "LSTM": (0, 3, 1, 2), "SimpleRNN": (0,)}
 
 
-@dataclass(frozen=True, eq=False)
 class Cell(Digested, digest_name="Cell"):
     """kernel [features, gates * units], recurrent_kernel [units, gates * units], biases [gates * units].
 

@@ -166,9 +166,13 @@ def read_bidirectional(call: LayerCall) -> list[Signal]:
         forward.output,
         reverse(backward.output, backward.time_axis) if backward.returns_sequence else backward.output,
     ]
-    if mode == "concat":
-        outputs = [concat(outputs, -1)]
-    elif mode:
-        merged = apply(_MERGES[mode], *outputs)
-        outputs = [apply("divide", merged, 2) if mode == "ave" else merged]
-    return _results(call, outputs, *passes)
+    return _results(call, merge_directions(mode, outputs), *passes)
+
+
+def merge_directions(mode: str | None, outputs: list[Value]) -> list[Value]:
+    if mode is None or mode == "concat":
+        return [concat(outputs, -1)] if mode else outputs
+    if mode not in _MERGES:
+        raise Unsupported("its merge_mode is not one of Keras's")
+    merged = apply(_MERGES[mode], *outputs)
+    return [apply("divide", merged, 2) if mode == "ave" else merged]

@@ -1,7 +1,6 @@
 """A cell run over a sequence: one fused ONNX node, or one projection and a scan where that node falls short."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,7 +17,6 @@ from gruserve.errors import Unsupported
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, eq=False)
 class Recurrent(Op, digest_name="Recurrent"):
     """Takes x [batch, time, features], then a mask [batch, time] if `masked`, then any initial states.
 
