@@ -1,7 +1,12 @@
+import asyncio
+import copy
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
 from gruserve.client import Client
+from gruserve.engine.model import Model
 from gruserve.errors import BadInput, NotStreamable, Refusal, VersionMismatch
 from gruserve.library import load
 from tests.support import zoo as models
@@ -77,3 +82,17 @@ def test_what_is_not_one_model_is_refused(zoo, tmp_path):
         load(tmp_path / "nowhere", device="cpu", bundle_dir=tmp_path)
     with pytest.raises(Refusal, match="tpu"):
         load(zoo / "gru", device="tpu")
+
+
+def test_streams_work_inside_an_event_loop_and_after_an_interrupted_step(model, monkeypatch):
+    stream = model.stream()
+
+    async def step():
+        return stream.step(X[:3]).output
+
+    assert_close(asyncio.run(step()), WANTED[:3])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Model, "run", Mock(side_effect=KeyboardInterrupt))
+        stream.step(X)
+    assert_close(copy.copy(stream).step(X[3:]).output, WANTED[3:])
+    assert_close(stream.step(X[3:]).output, WANTED[3:])

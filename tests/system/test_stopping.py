@@ -1,6 +1,7 @@
 """How `gruserve serve` ends. Faults are put into its processes by a sitecustomize module."""
 
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -24,13 +25,6 @@ from gruserve.engine.model import Model
 run = Model.run
 Model.seconds = lambda self, rows, frames: frames / 1000
 Model.run = lambda self, feeds: threading.Event().wait() if (feeds["x"] == 7).all() else run(self, feeds)
-"""
-FULL_DISK = """
-from gruserve.errors import StoreUnavailable
-from gruserve.sessions.stores.folder import FolderStore
-async def close(self):
-    raise StoreUnavailable("the disk is full")
-FolderStore.close = close
 """
 WORKERS_DIE = """
 import os, sys
@@ -81,11 +75,30 @@ def test_a_run_that_never_ends_does_not_hold_up_the_stop(zoo, tmp_path):
     assert_goes_on(zoo, tmp_path, session)
 
 
-def test_sessions_that_cannot_be_saved_fail_the_exit(zoo, tmp_path):
-    with saving(zoo, tmp_path, FULL_DISK) as server:
-        pass
-    assert server.process.returncode == 1
-    assert "sessions may not have been saved: the disk is full" in (tmp_path / "log").read_text()
+def limit_files(server, size):
+    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+
+@pytest.mark.parametrize("room_returns", [False, True])
+def test_on_a_full_disk_steps_are_refused_and_the_exit_fails_unless_room_returns(zoo, tmp_path, room_returns):
+    with saving(zoo, tmp_path) as server:
+        session, other = server.session(), server.session()
+        limit_files(server, 8192)
+        server.step(session, X[:2])
+        eventually(lambda: server.metric("gruserve_store_errors_total"))
+        assert server.post(other + "/steps", {"inputs": X}).problem == (503, "store_unavailable")
+        assert server.ok("GET", other)["step"] == 0
+        assert_close(server.ok("GET", session + "/state")["state"]["h"], gru(X)[1])
+        if room_returns:
+            limit_files(server, resource.RLIM_INFINITY)
+            eventually(lambda: server.post(other + "/steps", {"inputs": X}).status == 200)
+    assert server.process.returncode == (0 if room_returns else 1)
+    if room_returns:
+        assert_goes_on(zoo, tmp_path, session)
+    else:
+        assert "sessions may not have been saved" in (tmp_path / "log").read_text()
+        with serving(zoo / "gru", state_dir=tmp_path / "state", idle_timeout=1e9) as again:
+            assert again.post(session + "/steps", {"inputs": X[2:]}).problem == (409, "step_conflict")
 
 
 @pytest.mark.parametrize("end", ["1 / 0", "os.kill(os.getpid(), 9)"], ids=["raising", "killed"])

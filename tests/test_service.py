@@ -1,4 +1,4 @@
-"""The client and the other protocols on every store, and state that is complex."""
+"""What the service promises on every store: to the client, to sequences, and of the state that it keeps."""
 
 import json
 import shutil
@@ -15,7 +15,7 @@ from gruserve.engine.runner import Runner
 from gruserve.sessions import group, record
 from tests.support.bundles import write_bundle
 from tests.support.servers import assert_close, read_reply, serving, stream_message, stream_replies
-from tests.support.zoo import frames, gru
+from tests.support.zoo import SEQUENCE, frames, gru, write
 
 X = frames(1, 40)[0]
 TURN = np.exp(0.7j)
@@ -100,12 +100,70 @@ def test_a_record_that_does_not_fit_is_refused_and_harms_no_other(zoo, redis_ser
         assert_close(read_reply(reply)[1], gru(X)[1:2])
 
 
-def test_the_limit_on_a_reply_holds_for_a_whole_message_of_steps(zoo):
-    with serving(zoo / "gru", max_output_values=100) as server, server.socket("/stream") as socket:
-        ids = [server.session().rpartition("/")[2] for _ in range(3)]
-        for some, codes in (ids, ["too_large"]), (ids[2:], []):
-            socket.send(stream_message([(id, 0, X[:10].tobytes()) for id in some]))
-            assert [reply for reply in stream_replies(socket.recv()) if isinstance(reply, str)] == codes
+@pytest.mark.parametrize(("lengths", "answered"), [([1] * 32, 10), ([4, 1, 4, 2, 1], 3)])
+def test_the_limit_on_a_reply_holds_for_a_whole_message_of_steps(zoo, lengths, answered):
+    with serving(zoo / "gru", max_output_values=40) as server, server.socket("/stream") as socket:
+        steps = [(server.session(), 0, X[:length].tobytes()) for length in lengths]
+        for _ in "applied", "retried":
+            socket.send(stream_message(steps))
+            replies = stream_replies(socket.recv())
+            assert [read_reply(reply)[0] for reply in replies[:answered]] == [0] * answered
+            assert replies[answered:] == ["too_large"] * (len(steps) - answered)
+        assert server.ok("GET", steps[-1][0])["step"] == 0
+
+
+def test_a_step_that_another_replica_made_run_again_counts_once_towards_the_limit(zoo, redis_server, monkeypatch):
+    with serving(zoo / "gru", store=redis_server.url, max_output_values=40) as server:
+        session, commit, commits = server.session(), server.context.store.commit, []
+
+        async def lose_once(keys, sessions):
+            commits.append(keys)
+            return set(keys) if len(commits) == 1 else await commit(keys, sessions)
+
+        monkeypatch.setattr(server.context.store, "commit", lose_once)
+        assert_close(server.step(session, X[:10])["outputs"]["y"], gru(X)[:10])
+        assert len(commits) == 2
+
+
+def test_a_step_of_a_sequence_reads_its_session_once(zoo, monkeypatch):
+    with serving(zoo / "gru") as server:
+        infer(server, X[:2], sequence_id=6, sequence_start=True)
+        load, loads = server.context.store.load, []
+        monkeypatch.setattr(server.context.store, "load", lambda keys: loads.append(keys) or load(keys))
+        assert_close(infer(server, X[2:], sequence_id=6).body["outputs"][0]["data"], gru(X)[2:].ravel())
+        assert len(loads) == 1
+
+
+def write_two_sums(folder, order):
+    """A running sum and a running maximum of the same size, as state in either order."""
+    state = tuple(Tensor(name, "float32", ("batch", 3)) for name in order)
+    signature = Signature((SEQUENCE,), (Tensor("y", "float32", ("batch", 3)),), state)
+    graph = """(float[B, T, 3] x, float[B, 3] sum, float[B, 3] most)
+        => (float[B, 3] y, float[B, 3] sum_next, float[B, 3] most_next) { AXES
+        new = ReduceSum<keepdims = 0>(x, at1) sum_next = Add(sum, new)
+        top = ReduceMax<keepdims = 0, axes = [1]>(x) most_next = Max(most, top) y = Sub(sum_next, most_next) }"""
+    write(folder, signature, graph, lambda x: [x.sum(1) - x.max(1).clip(0)], frames())
+    return folder
+
+
+@pytest.mark.parametrize("kind", ["folder", "redis"])
+def test_state_is_never_read_in_another_order_than_it_was_stored_in(tmp_path, redis_server, kind):
+    first = write_two_sums(tmp_path / "first" / "sums", ["sum", "most"])
+    turned = write_two_sums(tmp_path / "turned" / "sums", ["most", "sum"])
+    store = {"store": redis_server.url} if kind == "redis" else {"state_dir": tmp_path / "state"}
+    with serving(first, **store) as server:
+        session = server.session("sums")
+        server.step(session, X[:9])
+        state = server.ok("GET", session + "/state")
+    with serving(turned, **store) as server:
+        fork = "/sessions/" + server.ok("POST", session + "/fork")["id"]
+        for path in session, fork:
+            assert server.post(path + "/steps", {"inputs": X[9:]}).problem == (409, "version_mismatch")
+            assert server.call("GET", path + "/state").problem == (409, "version_mismatch")
+        moved = server.session("sums", **state)
+        assert_close(server.step(moved, X[9:])["outputs"]["y"], X.sum(0) - X.max(0))
+    with serving(first, **store) as server:
+        assert_close(server.step(session, X[9:])["outputs"]["y"], X.sum(0) - X.max(0))
 
 
 def test_large_replies_are_kept_up_to_the_stated_size(server, monkeypatch):
