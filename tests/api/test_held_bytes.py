@@ -1,5 +1,6 @@
 """The cap on the bytes held for clients, against those that send half or read nothing."""
 
+import asyncio
 import gzip
 import json
 import threading
@@ -9,6 +10,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
+from gruserve.api import replies
 from gruserve.api.held import HeldBytes, Hold
 from gruserve.bundle import Signature, Tensor
 from gruserve.engine.model import Model
@@ -151,10 +153,10 @@ def test_no_request_is_begun_behind_an_unread_reply_and_one_reply_may_pass_the_c
     session, connection = server.session(), keep(connect(server))
     connection.sendall(request_of(session + "/steps", to_json({"inputs": LONG}).encode()) * 3)
     eventually(lambda: held(server) > 2 * MIB)
-    replies = read_replies(connection)
+    answers = read_replies(connection)
     for number in range(3):
         assert server.ok("GET", session)["step"] <= number + 1
-        assert json.loads(next(replies)[1])["step"] == number
+        assert json.loads(next(answers)[1])["step"] == number
 
 
 def test_pipelined_requests_give_way_but_each_applied_one_is_answered(capped):
@@ -162,6 +164,18 @@ def test_pipelined_requests_give_way_but_each_applied_one_is_answered(capped):
     session, connection = server.session(), keep(connect(server))
     connection.sendall(request_of(session + "/steps", b'{"inputs":[[1,2,3]]}') * 600)
     assert 0 < len(list(read_replies(connection))) == server.ok("GET", session)["step"] < 600
+
+
+def test_huge_replies_are_built_one_at_a_time(monkeypatch):
+    written, dumps = [], replies.dumps
+    monkeypatch.setattr(replies, "dumps", lambda value: written.append(value[0]) or dumps(value))
+
+    async def encode_together():
+        await asyncio.gather(*(replies.encode(np.full(2**18, number + 0.125)) for number in range(3)))
+
+    asyncio.run(encode_together())
+    assert len(written) > 3
+    assert written == sorted(written)
 
 
 def test_what_has_stalled_goes_first_then_requests_before_replies_and_never_work(monkeypatch):

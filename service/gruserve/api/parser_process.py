@@ -38,6 +38,7 @@ class ParserProcess:
 
     async def stop(self) -> None:
         if self._child:
+            self._child.kill()  # Otherwise the thread would first finish its document.
             await self._in_thread(self._child.close)
 
     async def _in_thread(self, function: Callable[..., T], *arguments: Any) -> T:

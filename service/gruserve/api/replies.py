@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from gruserve.sessions.steps import Reply
 JSON = "application/json"
 VALUES_PER_PIECE = 8192
 SMALL_REPLY_BYTES = 4 * VALUES_PER_PIECE
+HUGE_REPLY_VALUES = 2**17
 
 
 def dumps(value: Any) -> bytes:
@@ -21,13 +24,16 @@ def dumps(value: Any) -> bytes:
 
 
 async def encode(value: Any) -> list[bytes]:
-    pieces = []
-    unbroken = 0
-    for piece in _pieces(value):
-        pieces.append(piece)
-        if (unbroken := unbroken + len(piece)) > SMALL_REPLY_BYTES:
-            unbroken = 0
-            await asyncio.sleep(0)
+    """Huge replies are written one after another, since a half-written one is not yet counted as held."""
+    if (count := _count(value)) <= VALUES_PER_PIECE:
+        return [dumps(value)]
+    pieces, unbroken = [], 0
+    async with _huge_reply_lock(asyncio.get_running_loop()) if count > HUGE_REPLY_VALUES else nullcontext():
+        for piece in _pieces(value):
+            pieces.append(piece)
+            if (unbroken := unbroken + len(piece)) > SMALL_REPLY_BYTES:
+                unbroken = 0
+                await asyncio.sleep(0)
     return pieces
 
 
@@ -52,6 +58,11 @@ async def with_labels(reply: dict[str, Any], codec: Codec) -> list[bytes]:
 async def labels_of(outputs: dict[str, Rows], codec: Codec) -> dict[str, Any]:
     large = _count(outputs) > VALUES_PER_PIECE
     return await asyncio.to_thread(codec.labels, outputs) if large else codec.labels(outputs)
+
+
+@lru_cache(maxsize=8)
+def _huge_reply_lock(loop: asyncio.AbstractEventLoop) -> asyncio.Lock:
+    return asyncio.Lock()
 
 
 def _plain(value: Any) -> Any:

@@ -35,18 +35,18 @@ log = logging.getLogger("gruserve.api")
 
 
 class Workers(Multiprocess):
-    """Replaces a worker that ends, but only once some worker has served: until then the next would fail likewise."""
+    """Replaces a worker that ends, but stops when none is left that got as far as serving."""
 
-    _served = False
+    _serving: object = None
 
     def keep_subprocess_alive(self) -> None:
         if self.should_exit.is_set():
             return
-        if self._served:
+        if self._serving in self.processes:
             super().keep_subprocess_alive()
         else:
             running = [worker for worker in self.processes if worker.exitcode is None]
-            self._served = any(worker.is_ready(timeout=0.5) for worker in running)
+            self._serving = next((worker for worker in running if worker.is_ready(timeout=0.5)), None)
             if not running:
                 self.should_exit.set()
         if self.should_exit.is_set():

@@ -52,6 +52,7 @@ class Lane:
         self._ask_for_turn()
 
     def close(self) -> None:
+        self._queues.clear()
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def _ask_for_turn(self) -> None:
