@@ -23,7 +23,7 @@ from gruserve.engine.device import choose_device
 from gruserve.errors import Refusal
 from gruserve.settings import Settings
 
-SUMMARY = "GRU sequence models, with streaming state that is never lost, doubled or mixed."
+SUMMARY = "GRU sequence models, with streaming sessions whose steps are never doubled or mixed."
 ROUTING_CODES = {404: "unknown_route", 405: "wrong_method"}
 
 

@@ -16,6 +16,7 @@ from gruserve.errors import BadInput, TooLarge
 from gruserve.sessions.layout import Layout
 
 R = TypeVar("R", bound=Request)
+_decode_step = msgspec.json.Decoder(StepRequest).decode
 
 
 def parse_json(body: bytes | bytearray) -> Any:
@@ -56,7 +57,10 @@ def read_head(document: Any, schema: type[R]) -> R:
 
 def read_step(body: bytes, number: int) -> tuple[Any, int]:
     """The inputs of a small step, and its number: its own if it gives one."""
-    request = read_request(parse_json(body), StepRequest)
+    try:
+        request = _decode_step(body)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        request = read_request(parse_json(body), StepRequest)
     return request.inputs, number_of(request, number)
 
 

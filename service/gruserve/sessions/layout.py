@@ -17,8 +17,6 @@ from gruserve.errors import BadInput, NotStreamable, TooLarge, VersionMismatch
 from gruserve.sessions.packing import MAX_KEPT_PACKINGS, Packing, Packings
 from gruserve.sessions.record import Session
 
-_NUMBERS = frozenset({float, int})
-
 
 class Layout:
     """For a stream, which carries the model's own state.
@@ -121,10 +119,11 @@ class Layout:
         if self._plain_frame is None or type(frames) is not list:
             return b""
         try:
-            strict = _NUMBERS.issuperset(map(type, chain.from_iterable(map(list.__iter__, frames))))
-            return b"".join(starmap(self._plain_frame.pack, frames)) if strict else b""
+            data = b"".join(starmap(self._plain_frame.pack, frames))
         except (TypeError, OverflowError, struct.error):
             return b""
+        # struct takes true and false for 1 and 0, whose lowest bytes are zeros.
+        return b"" if b"\0\0" in data and bool in map(type, chain.from_iterable(frames)) else data
 
     def _read(self, values: Mapping[str, Any]) -> dict[str, Array]:
         return {name: self.codec.read_unbatched(self._readers[name], value) for name, value in values.items()}
@@ -226,7 +225,7 @@ def _is_like(value: Any, empty: Array) -> bool:
 
 def _plain_frame(tensor: Tensor) -> struct.Struct | None:
     match without_batch(tensor):
-        case ("time", int(width)) if tensor.dtype.startswith("float") and tensor.vocabulary is None:
+        case ("time", int(width)) if tensor.dtype in ("float32", "float64") and tensor.vocabulary is None:
             return struct.Struct(f"<{width}{STRUCT_CODES[tensor.dtype]}")
     return None
 
