@@ -1,11 +1,11 @@
 """The cap on the bytes held for clients, against those that send half or read nothing."""
 
-import asyncio
 import gzip
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -166,16 +166,19 @@ def test_pipelined_requests_give_way_but_each_applied_one_is_answered(capped):
     assert 0 < len(list(read_replies(connection))) == server.ok("GET", session)["step"] < 600
 
 
-def test_huge_replies_are_built_one_at_a_time(monkeypatch):
-    written, dumps = [], replies.dumps
-    monkeypatch.setattr(replies, "dumps", lambda value: written.append(value[0]) or dumps(value))
-
-    async def encode_together():
-        await asyncio.gather(*(replies.encode(np.full(2**18, number + 0.125)) for number in range(3)))
-
-    asyncio.run(encode_together())
-    assert len(written) > 3
-    assert written == sorted(written)
+@pytest.mark.parametrize("route", ["/predict", "/v1/models/gru:predict", "/v2/models/gru/infer"])
+def test_large_predictions_wait_to_begin_so_that_their_outputs_do_not_pile_up(capped, monkeypatch, route):
+    server, _ = capped(32)
+    x, events, run, dumps = LONG[None, :100], [], Model.run, replies.dumps
+    tensor = {"name": "x", "datatype": "FP32", "shape": x.shape, "data": x}
+    monkeypatch.setattr(Model, "seconds", lambda self, rows, frames: 0.0)
+    monkeypatch.setattr(Model, "run", lambda self, feeds: events.append(len(feeds["x"])) or run(self, feeds))
+    monkeypatch.setattr(replies, "dumps", lambda value: events.append("write") or dumps(value))
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(server.post, [route] * 4, [{"inputs": [tensor] if "v2" in route else x}] * 4))
+    assert [answer.status for answer in answers] == [200] * 4
+    turns = [(event, len(list(alike))) for event, alike in groupby(events)]
+    assert turns == turns[:2] * 4
 
 
 def test_what_has_stalled_goes_first_then_requests_before_replies_and_never_work(monkeypatch):

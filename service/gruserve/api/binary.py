@@ -70,7 +70,7 @@ class Plan:
     """How a body without state was read. Of another with the same head, only the values need checking."""
 
     def __init__(self, model: Model, codec: Codec, request: PredictRequest, first: Batch, start: int) -> None:
-        self.model, self.request = model, request
+        self.model, self.codec, self.request = model, codec, request
         self._rows, self._frames = first.rows, first.frames
         self._zeros = {tensor.name: first.feeds[tensor.name] for tensor in model.signature.state}
         self._views = []

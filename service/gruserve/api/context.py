@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 
 from starlette.requests import HTTPConnection
 
@@ -12,6 +12,8 @@ from gruserve.api.binary import Plan
 from gruserve.api.bodies import Bodies
 from gruserve.api.metrics import Metrics
 from gruserve.catalog.catalog import Catalog
+from gruserve.engine.batches import Batch
+from gruserve.engine.codec import Codec
 from gruserve.engine.scheduler import SharedScheduler
 from gruserve.errors import GruserveError
 from gruserve.service import Service
@@ -52,6 +54,10 @@ class Context:
         if self._sweeper is None:
             self._sweeper = asyncio.create_task(self._keep_sweeping())
             self.catalog.watch()
+
+    def predicting(self, codec: Codec, batches: list[Batch]) -> AbstractAsyncContextManager[None]:
+        """Around a prediction and the writing of its reply."""
+        return self.bodies.held.building(sum([codec.reply_values(b.rows, b.rows * b.frames) for b in batches]))
 
     async def close(self, patience_s: float) -> None:
         self._stopping.set()

@@ -1,11 +1,16 @@
 """The one cap on the bytes that are held for clients: requests on their way in, and replies on their way out."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from time import monotonic
 
 # So much is never counted, so small requests cost nothing here and are served whatever others hold.
 UNCOUNTED_BYTES = 2**16
 STALLED_S = 1.0
+# A number of a reply, in an array and in JSON.
+VALUE_BYTES = 16
+SHARE_FOR_BUILDING = 4
 NO_ROOM = "the server holds as many bytes as it may (--max-held-bytes); send it again shortly"
 
 
@@ -16,6 +21,12 @@ class HeldBytes:
         self.holds: set[Hold] = set()
         # When a hold last ended, until someone has returned that memory to the system.
         self.freed_at: float | None = None
+        self._building = 0
+        self._next, self._built = asyncio.Lock(), asyncio.Event()
+
+    def building(self, values: int) -> AbstractAsyncContextManager[None]:
+        """A reply is held only once it is whole, so a large one waits to be begun while others fill their share."""
+        return self._build(values * VALUE_BYTES) if values > UNCOUNTED_BYTES else nullcontext()
 
     def watch_replies(self) -> None:
         for hold in self.holds:
@@ -31,6 +42,19 @@ class HeldBytes:
                 hold.set(0, hold.size - hold.waiting)
                 hold.dropped = True
                 hold.drop()
+
+    @asynccontextmanager
+    async def _build(self, size: int) -> AsyncIterator[None]:
+        async with self._next:
+            while self._building and self._building + size > self.limit // SHARE_FOR_BUILDING:
+                self._built.clear()
+                await self._built.wait()
+            self._building += size
+        try:
+            yield
+        finally:
+            self._building -= size
+            self._built.set()
 
 
 class Hold:

@@ -2,13 +2,12 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import nullcontext
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import orjson
 
+from gruserve.api.held import HeldBytes
 from gruserve.engine.batches import Rows
 from gruserve.engine.codec import Codec
 from gruserve.sessions.steps import Reply
@@ -16,7 +15,6 @@ from gruserve.sessions.steps import Reply
 JSON = "application/json"
 VALUES_PER_PIECE = 8192
 SMALL_REPLY_BYTES = 4 * VALUES_PER_PIECE
-HUGE_REPLY_VALUES = 2**17
 
 
 def dumps(value: Any) -> bytes:
@@ -24,16 +22,12 @@ def dumps(value: Any) -> bytes:
 
 
 async def encode(value: Any) -> list[bytes]:
-    """Huge replies are written one after another, since a half-written one is not yet counted as held."""
-    if (count := _count(value)) <= VALUES_PER_PIECE:
-        return [dumps(value)]
     pieces, unbroken = [], 0
-    async with _huge_reply_lock(asyncio.get_running_loop()) if count > HUGE_REPLY_VALUES else nullcontext():
-        for piece in _pieces(value):
-            pieces.append(piece)
-            if (unbroken := unbroken + len(piece)) > SMALL_REPLY_BYTES:
-                unbroken = 0
-                await asyncio.sleep(0)
+    for piece in _pieces(value):
+        pieces.append(piece)
+        if (unbroken := unbroken + len(piece)) > SMALL_REPLY_BYTES:
+            unbroken = 0
+            await asyncio.sleep(0)
     return pieces
 
 
@@ -45,8 +39,9 @@ def small_step_reply(reply: Reply) -> bytes:
     return dumps(document)
 
 
-async def step_reply(reply: Reply) -> list[bytes]:
-    return await with_labels({"step": reply.step, "outputs": reply.arrays()}, reply.layout.codec)
+async def step_reply(reply: Reply, held: HeldBytes) -> list[bytes]:
+    async with held.building(_count(outputs := reply.arrays())):
+        return await with_labels({"step": reply.step, "outputs": outputs}, reply.layout.codec)
 
 
 async def with_labels(reply: dict[str, Any], codec: Codec) -> list[bytes]:
@@ -58,11 +53,6 @@ async def with_labels(reply: dict[str, Any], codec: Codec) -> list[bytes]:
 async def labels_of(outputs: dict[str, Rows], codec: Codec) -> dict[str, Any]:
     large = _count(outputs) > VALUES_PER_PIECE
     return await asyncio.to_thread(codec.labels, outputs) if large else codec.labels(outputs)
-
-
-@lru_cache(maxsize=8)
-def _huge_reply_lock(loop: asyncio.AbstractEventLoop) -> asyncio.Lock:
-    return asyncio.Lock()
 
 
 def _plain(value: Any) -> Any:

@@ -41,11 +41,8 @@ async def infer(request: Request) -> Response:
             asked = await document.apply(oip_wire.read_request)
         arrays = await _aside_if(large, oip_wire.read_tensors, asked, binary)
         if asked.parameters.sequence_id:
-            manifest, outputs, step = await SequenceStep(request, asked, arrays).apply()
-        else:
-            model = await named_model(request)
-            manifest, outputs, step = model.manifest, await _predict(request, model, asked, arrays, large), None
-    return await _reply(request, asked, manifest, outputs, step)
+            return await _reply(request, asked, *await SequenceStep(request, asked, arrays).apply())
+        return await _predict(request, asked, arrays, large)
 
 
 @router.get("")
@@ -130,22 +127,19 @@ def _split(chunks: list[bytes], stated: str | None) -> tuple[list[bytes], memory
     return [body[: int(stated)]], memoryview(body)[int(stated) :]
 
 
-async def _predict(
-    request: Request, model: Model, asked: InferRequest, arrays: dict[str, Array], large: bool
-) -> dict[str, Array]:
-    parameters, service = asked.parameters, context_of(request).service
+async def _predict(request: Request, asked: InferRequest, arrays: dict[str, Array], large: bool) -> Response:
+    parameters, context, model = asked.parameters, context_of(request), await named_model(request)
     if parameters.sequence_start or parameters.sequence_end or parameters.step is not None or parameters.window:
-        raise BadInput(
-            "sequence_start, sequence_end, step and window need a sequence_id other than 0 and the empty one"
-        )
+        raise BadInput("sequence_start, sequence_end, step and window need a sequence_id other than 0 or an empty one")
     oip_wire.check_outputs(asked, model.signature.outputs)
-    codec = service.versions.codec(model)
+    codec = context.service.versions.codec(model)
     batches = await _aside_if(large, codec.read_request, arrays)
-    outputs = (await service.predict(model, batches)).outputs
-    for name, rows in outputs.items():
-        if isinstance(rows, list):
-            raise BadInput(f"the rows of output {name!r} differ in length, which a tensor can't; send them one by one")
-    return {name: np.asarray(rows) for name, rows in outputs.items()}
+    async with context.predicting(codec, batches):
+        outputs = (await context.service.predict(model, batches)).outputs
+        if ragged := [name for name, rows in outputs.items() if isinstance(rows, list)]:
+            problem = f"the rows of output {ragged[0]!r} differ in length, which a tensor can't"
+            raise BadInput(f"{problem}; send them one by one")
+        return await _reply(request, asked, model.manifest, {name: np.asarray(y) for name, y in outputs.items()}, None)
 
 
 async def _reply(

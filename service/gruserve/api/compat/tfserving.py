@@ -35,14 +35,15 @@ async def predict(request: Request) -> Response:
         model = await named_model(request)
         codec = context.service.versions.codec(model)
         by_row, batches = await document.apply(read_request, codec)
-    outputs = (await context.service.predict(model, batches)).outputs
-    answer: Any = next(iter(outputs.values())) if len(outputs) == 1 else outputs
-    if by_row and len(outputs) > 1:
-        answer = [dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True)]
-    reply = {"predictions" if by_row else "outputs": answer}
-    if codec.has_labels:
-        reply["labels"] = await replies.labels_of(outputs, codec)
-    return respond(await replies.encode(reply))
+    async with context.predicting(codec, batches):
+        outputs = (await context.service.predict(model, batches)).outputs
+        answer: Any = next(iter(outputs.values())) if len(outputs) == 1 else outputs
+        if by_row and len(outputs) > 1:
+            answer = [dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True)]
+        reply = {"predictions" if by_row else "outputs": answer}
+        if codec.has_labels:
+            reply["labels"] = await replies.labels_of(outputs, codec)
+        return respond(await replies.encode(reply))
 
 
 @router.get("/{name}")

@@ -41,7 +41,8 @@ async def predict_json(context: Context, chunks: Sequence[bytes]) -> list[bytes]
             request = await document.apply(requests.read_head, PredictRequest)
             model = await service.versions.choose(request.model, request.version)
             batches = await document.apply(requests.read_batches, codec := service.versions.codec(model))
-    return await replies.with_labels(await _predict(service, model, request, batches), codec)
+    async with context.predicting(codec, batches):
+        return await replies.with_labels(await _predict(service, model, request, batches), codec)
 
 
 async def predict_binary(context: Context, chunks: Sequence[bytes]) -> list[bytes]:
@@ -50,7 +51,7 @@ async def predict_binary(context: Context, chunks: Sequence[bytes]) -> list[byte
     head = binary.head_of(body)
     plan = context.plans.get(head)
     if plan is not None and plan.size == len(body) and plan.model is context.catalog.current(plan.request.model):
-        model, request, batches = plan.model, plan.request, [plan.batch_of(body)]
+        model, codec, request, batches = plan.model, plan.codec, plan.request, [plan.batch_of(body)]
     else:
         header = requests.parse_json(head[binary.HEADER_SIZE.size :])
         request = requests.read_head(header, PredictRequest)
@@ -60,7 +61,8 @@ async def predict_binary(context: Context, chunks: Sequence[bytes]) -> list[byte
         batches = _read_binary(*arguments) if small else await asyncio.to_thread(_read_binary, *arguments)
         if small and not request.state and not codec.scaled and len(context.plans) < MAX_PLANS:
             context.plans[head] = binary.Plan(model, codec, request, batches[0], len(head))
-    return binary.predict_reply(await _predict(service, model, request, batches))
+    async with context.predicting(codec, batches):
+        return binary.predict_reply(await _predict(service, model, request, batches))
 
 
 async def step_json(context: Context, key: str, chunks: Sequence[bytes], number: int, *, pipelined: bool) -> Reply:

@@ -73,7 +73,7 @@ async def step(id: str, request: Request) -> Response:
     context = context_of(request)
     async with context.bodies.read(request) as chunks:
         reply = await answers.step_json(context, request.scope[OWNER] + id, chunks, UNNUMBERED, pipelined=False)
-        return respond(await replies.step_reply(reply))
+        return respond(await replies.step_reply(reply, context.bodies.held))
 
 
 @router.get("/sessions/{id}", **documented("Sessions", None, schemas.SessionReply))

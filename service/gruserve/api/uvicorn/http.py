@@ -170,7 +170,7 @@ class DirectHttp(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._output.set(self.transport.get_write_buffer_size())
+        self._output.set(max(self._output.size, self.transport.get_write_buffer_size()))
 
     def resume_writing(self) -> None:
         super().resume_writing()
@@ -289,7 +289,7 @@ class DirectHttp(HttpToolsProtocol):
         elif len(reply.outputs) <= replies.SMALL_REPLY_BYTES:
             self._respond(200, JSON_HEAD, (replies.small_step_reply(reply),))
         else:
-            self._spawn(JSON_HEAD, replies.step_reply, reply)
+            self._spawn(JSON_HEAD, replies.step_reply, reply, self._routes.held)
 
     def _spawn(self, head: bytes, answer: Callable[..., Awaitable[list[bytes]]], *arguments: Any) -> None:
         self.tasks.add(self.loop.create_task(self._answer(head, answer, arguments)))
@@ -322,6 +322,9 @@ class DirectHttp(HttpToolsProtocol):
             self.transport.write(head % (len(pieces[0]), lines, pieces[0]))
         else:
             self.transport.writelines([head % (sum(map(len, pieces)), lines, b""), *pieces])
+        if self.flow.write_paused:
+            # The transport keeps all of a write until its last byte has left.
+            self._output.set(sum(map(len, pieces)))
         if not self._exchange.keep_alive:
             self.transport.close()
         elif self.pipeline:

@@ -156,6 +156,8 @@ class DirectSocket(WebSocketsSansIOProtocol):
                 self.transport.write(_medium_head(kind, 126, size) + data)
             else:
                 self.transport.writelines([_long_head(kind, 127, size), data])
+                if not self.writable.is_set():
+                    self._output.set(size)
         if self._channel is not None and self._channel.broken:
             self._close(Close(CloseCode.TRY_AGAIN_LATER, STEP_FAILED))
         elif self.read_paused or self._input.size or self.disconnected:

@@ -94,7 +94,7 @@ class SessionChannel(Channel):
             self._refuse(error)
 
     async def _answer_large(self, reply: Reply) -> None:
-        self._answer(b"".join(await replies.step_reply(reply)), True)
+        self._answer(b"".join(await replies.step_reply(reply, self._context.bodies.held)), True)
 
 
 class StreamChannel(Channel):
