@@ -1,38 +1,69 @@
-"""The asyncio client."""
+"""The asyncio client. The blocking one runs this same code."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+import secrets
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, Self
+from urllib.parse import quote
 
 import httpx
-from websockets.asyncio.client import ClientConnection, connect
-from websockets.exceptions import InvalidStatus, WebSocketException
+from websockets.asyncio.client import connect
 
-from gruserve.client._exchange import DEFAULT_URL, Answer, Endpoint, Operation, Outcome, Pause, Request, Silence, T
-from gruserve.client._operations import Server, SessionFacts, Stream
+from gruserve.client._link import DEFAULT_URL, Link, Request, Socket
+from gruserve.client._values import decode, encode
+from gruserve.errors import SessionExists, SessionExpired, StepConflict, UnknownModel, UnknownSession, VersionMismatch
 from gruserve.results import Result, State
+
+# What a session remembers, to send again to a server that crashed and came back with an older state.
+REPLAY_STEPS = 10_000
+REPLAY_BYTES = 8 * 2**20
+_UNLISTED: dict[str, Any] = {"outputs": [], "state": []}
+
+
+class _AsyncLink(Link):
+    def _open(self, headers: dict[str, str]) -> None:
+        timeout = httpx.Timeout(self._timeout_s, pool=None)
+        self._http = httpx.AsyncClient(base_url=self._url, headers=headers, timeout=timeout)
+
+    async def _over_http(self, request: Request) -> httpx.Response:
+        return await self._http.request(request.method, request.path, content=request.body)
+
+    async def _over_socket(self, socket: Socket, body: bytes) -> Any:
+        if socket.connection is None:
+            socket.connection = await socket.enter_async_context(connect(socket.url, **self._socket_options))
+        await socket.connection.send(body, text=True)
+        async with asyncio.timeout(self._timeout_s):
+            return await socket.connection.recv()
+
+    async def _pause(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    def lock(self) -> asyncio.Lock:
+        return asyncio.Lock()
+
+    async def close(self) -> None:
+        await super().close()
+        await self._http.aclose()
 
 
 class AsyncClient:
     """`Client` for asyncio, with the same arguments and methods. Tasks of one event loop may share it."""
 
+    _link_type: type[Link] = _AsyncLink
+
     def __init__(
         self, url: str = DEFAULT_URL, *, api_key: str | None = None, timeout_s: float = 60, retry_for_s: float = 30
     ) -> None:
-        self._endpoint = Endpoint(url, api_key, timeout_s, retry_for_s)
-        self._server = Server(self._endpoint)
-        headers = self._endpoint.headers | {"Content-Type": "application/json"}
-        self._http = httpx.AsyncClient(
-            base_url=self._endpoint.url, headers=headers, timeout=httpx.Timeout(timeout_s, pool=None)
-        )
-        self._connected: set[AsyncSession] = set()
+        self._link = self._link_type(url, api_key, timeout_s, retry_for_s)
+        self._listings: dict[tuple[str, str], dict[str, Any]] = {}
 
     async def models(self) -> list[dict[str, Any]]:
-        return await _drive(self._server.models(), self._send)
+        return list(await self._link.request(Request("GET", "/models")))
 
     async def model(self, name: str) -> dict[str, Any]:
-        return await _drive(self._server.model(name), self._send)
+        return dict(await self._link.request(Request("GET", f"/models/{quote(name, safe='')}")))
 
     async def predict(
         self,
@@ -43,7 +74,12 @@ class AsyncClient:
         state: State | None = None,
         return_state: bool = False,
     ) -> Result:
-        return await _drive(self._server.predict(inputs, model, version, state, return_state), self._send)
+        body = encode(model=model, inputs=inputs, return_state=return_state or None, **_pinned(version, state))
+        reply = await self._link.request(Request("POST", "/predict", body))
+        listing = await self._listing(reply["model"], reply["version"])
+        after = State(reply["version"], decode(reply["state"], listing["state"], True)) if return_state else None
+        outputs = decode(reply["outputs"], listing["outputs"], batched=True)
+        return Result(outputs, version=reply["version"], labels=reply.get("labels"), state=after)
 
     async def session(
         self,
@@ -56,16 +92,14 @@ class AsyncClient:
         window: int | None = None,
         websocket: bool = False,
     ) -> "AsyncSession":
-        operation = self._server.create(id, websocket, version, state, model=model, inputs=inputs, window=window)
-        return AsyncSession(self, await _drive(operation, self._send))
+        members = {"model": model, "inputs": inputs, "window": window} | _pinned(version, state)
+        return await self._open("/sessions", id, websocket, members)
 
     async def resume(self, id: str, *, websocket: bool = False) -> "AsyncSession":
-        return AsyncSession(self, await _drive(self._server.resume(id, websocket), self._send))
+        return await self._session_of(await self._link.request(Request("GET", _session_path(id))), websocket)
 
     async def close(self) -> None:
-        for session in list(self._connected):
-            await session._disconnect()
-        await self._http.aclose()
+        await self._link.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -73,43 +107,118 @@ class AsyncClient:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    async def _send(self, request: Request) -> Outcome:
+    async def _listing(self, name: str, version: str) -> dict[str, Any]:
+        """Replies hold no dtypes, so they come from the model's description."""
+        if (name, version) not in self._listings:
+            with suppress(UnknownModel):
+                self._listings[name, version] = _UNLISTED | await self.model(name)
+        return self._listings.get((name, version), _UNLISTED)
+
+    async def _open(self, path: str, id: str | None, websocket: bool, members: dict[str, Any]) -> "AsyncSession":
+        """The client chooses the id, so that a retry finds the session that a lost reply would have named."""
+        if id is None:
+            id = secrets.token_hex(16)
+        else:
+            with suppress(UnknownSession, SessionExpired):
+                await self._link.request(Request("GET", _session_path(id)))
+                raise SessionExists(f"session {id!r} exists; go on with it through resume(), or choose another id")
         try:
-            reply = await self._http.request(request.method, request.path, content=request.body)
-        except httpx.TransportError as error:
-            return Silence(error)
-        return Answer(reply.status_code, reply.content, reply.headers.get("Retry-After", ""))
+            reply = await self._link.request(Request("POST", path, encode(id=id, **members)))
+        except SessionExists as error:
+            if not error.details.get("earlier_try_may_have_applied"):
+                raise
+            return await self.resume(id, websocket=websocket)
+        return await self._session_of(reply, websocket)
+
+    async def _session_of(self, reply: dict[str, Any], websocket: bool) -> "AsyncSession":
+        model, version = reply["model"], reply["version"]
+        listing = await self._listing(model, version)
+        return AsyncSession(self, Stream(reply["id"], model, version, reply["step"], listing, websocket))
+
+
+@dataclass
+class Stream:
+    id: str
+    model: str
+    version: str
+    next_step: int
+    listing: dict[str, Any]
+    websocket: bool
+
+
+class SessionFacts:
+    _stream: Stream
+
+    @property
+    def id(self) -> str:
+        return self._stream.id
+
+    @property
+    def model(self) -> str:
+        return self._stream.model
+
+    @property
+    def version(self) -> str:
+        """The version of the model that the session stays on."""
+        return self._stream.version
+
+    @property
+    def next_step(self) -> int:
+        """The number that the next step gets, which is how many came before it."""
+        return self._stream.next_step
 
 
 class AsyncSession(SessionFacts):
     """`Session` for asyncio. Steps apply in the order of their calls. Leaving its `async with` block deletes it."""
 
     def __init__(self, client: AsyncClient, stream: Stream) -> None:
-        super().__init__(stream)
-        self._client = client
-        self._turn = asyncio.Lock()
-        self._socket: ClientConnection | None = None
-        self._closing = AsyncExitStack()
+        self._client, self._link, self._stream = client, client._link, stream
+        self._path = _session_path(self.id)
+        self._socket = self._link.socket(f"{self._path}/stream") if stream.websocket else None
+        self._turn = self._link.lock()
+        # Each step with its number, and each reset or restore with that of the step after it.
+        self._sent: deque[tuple[int, Request]] = deque()
+        self._sent_bytes = 0
+        self._oldest_replayable = self.next_step
 
     async def step(self, inputs: Any) -> Result:
-        return await self._run(self._stream.step(inputs))
+        async with self._turn:
+            body = encode(inputs=inputs, step=self.next_step)
+            reply = await self._change(Request("POST", f"{self._path}/steps", body, self._socket))
+            self._stream.next_step += 1
+        outputs = decode(reply["outputs"], self._stream.listing["outputs"], batched=False)
+        return Result(outputs, version=self.version, labels=reply.get("labels"), step=reply["step"])
 
     async def reset(self) -> None:
-        await self._run(self._stream.reset())
+        async with self._turn:
+            await self._change(Request("POST", f"{self._path}/reset"))
 
     async def state(self) -> State:
-        return await self._run(self._stream.state())
+        async with self._turn:
+            reply = await self._request(Request("GET", f"{self._path}/state"))
+        return State(reply["version"], decode(reply["state"], self._stream.listing["state"], batched=False))
 
     async def restore(self, state: State) -> None:
-        await self._run(self._stream.restore(state))
+        async with self._turn:
+            await self._change(Request("PUT", f"{self._path}/state", encode(**_pinned(None, state))))
 
     async def fork(self, id: str | None = None) -> "AsyncSession":
-        return AsyncSession(self._client, await self._run(self._stream.fork(id)))
+        async with self._turn:
+            while True:
+                fork = await self._client._open(f"{self._path}/fork", id, self._stream.websocket, {})
+                if fork.next_step == self.next_step:
+                    return fork
+                # The server had gone back to an older state, and forked that.
+                await fork.delete()
+                problem = f"session {self.id!r} is at step {fork.next_step} on the server, but at {self.next_step} here"
+                await self._catch_up(StepConflict(problem, step=fork.next_step))
 
     async def delete(self) -> None:
         async with self._turn:
-            await self._disconnect()
-        await self._run(self._stream.delete())
+            if self._socket is not None:
+                await self._link.disconnect(self._socket)
+            with suppress(UnknownSession, SessionExpired):
+                await self._link.request(Request("DELETE", self._path))
 
     async def __aenter__(self) -> Self:
         return self
@@ -117,51 +226,40 @@ class AsyncSession(SessionFacts):
     async def __aexit__(self, *exception: object) -> None:
         await self.delete()
 
-    async def _run(self, operation: Operation[T]) -> T:
-        async with self._turn:
-            return await _drive(operation, self._send)
+    async def _change(self, request: Request) -> Any:
+        reply = await self._request(request)
+        self._sent.append((self.next_step, request))
+        self._sent_bytes += len(request.body)
+        while len(self._sent) > REPLAY_STEPS or self._sent_bytes > REPLAY_BYTES:
+            step, forgotten = self._sent.popleft()
+            self._sent_bytes -= len(forgotten.body)
+            self._oldest_replayable = step + 1
+        return reply
 
-    async def _send(self, request: Request) -> Outcome:
-        if request.socket is None:
-            return await self._client._send(request)
+    async def _request(self, request: Request) -> Any:
         try:
-            socket = self._socket or await self._connect(request.socket)
-            await socket.send(request.body, text=True)
-            async with asyncio.timeout(self._client._endpoint.timeout_s):
-                return Answer(None, await socket.recv())
-        except InvalidStatus:
-            # A refused handshake may not say why. The same step over HTTP does, or gets through.
-            return await self._client._send(request)
-        except BaseException as error:
-            # Its reply may still come, and must not be taken for that of the next step.
-            await self._disconnect()
-            if isinstance(error, OSError | WebSocketException):
-                return Silence(error)
-            raise
+            return await self._link.request(request)
+        except StepConflict as conflict:
+            await self._catch_up(conflict)
+            return await self._link.request(request)
 
-    async def _connect(self, path: str) -> ClientConnection:
-        endpoint = self._client._endpoint
-        self._socket = await self._closing.enter_async_context(
-            connect(endpoint.socket_url(path), **endpoint.socket_options)
-        )
-        self._client._connected.add(self)
-        return self._socket
-
-    async def _disconnect(self) -> None:
-        self._socket = None
-        self._client._connected.discard(self)
-        await self._closing.aclose()
+    async def _catch_up(self, conflict: StepConflict) -> None:
+        """Sends again what the server has lost. Any other conflict means a second writer, and is raised."""
+        expected = conflict.details.get("step")
+        if not isinstance(expected, int) or not self._oldest_replayable <= expected <= self.next_step:
+            raise conflict
+        for step, request in self._sent:
+            if step >= expected:
+                await self._link.request(request)
 
 
-async def _drive(operation: Operation[T], send: Callable[[Request], Awaitable[Outcome]]) -> T:
-    outcome = None
-    while True:
-        try:
-            wanted = operation.send(outcome)
-        except StopIteration as done:
-            result: T = done.value
-            return result
-        if isinstance(wanted, Pause):
-            await asyncio.sleep(wanted.seconds)
-        else:
-            outcome = await send(wanted)
+def _session_path(id: str) -> str:
+    return f"/sessions/{quote(id, safe='')}"
+
+
+def _pinned(version: str | None, state: State | None) -> dict[str, Any]:
+    if state is None:
+        return {"version": version}
+    if version not in (None, state.version):
+        raise VersionMismatch(f"the state was made by version {state.version}, not {version}; leave the version out")
+    return {"version": state.version, "state": state.tensors}

@@ -1,18 +1,48 @@
-"""The blocking client."""
+"""The blocking client: the asyncio one on a link that blocks, so that its coroutines end with no event loop."""
 
 import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any, Self
+from collections.abc import Callable, Coroutine
+from contextlib import nullcontext
+from typing import Any, Self, TypeVar, cast
 
 import httpx
-from websockets.exceptions import InvalidStatus, WebSocketException
-from websockets.sync.client import ClientConnection, connect
+from websockets.sync.client import connect
 
-from gruserve.client._exchange import DEFAULT_URL, Answer, Endpoint, Operation, Outcome, Pause, Request, Silence, T
-from gruserve.client._operations import Server, SessionFacts, Stream
+from gruserve.client._asynchronous import AsyncClient, AsyncSession, SessionFacts, Stream
+from gruserve.client._link import DEFAULT_URL, Link, Request, Socket
 from gruserve.results import Result, State
+
+T = TypeVar("T")
+
+
+class _BlockingLink(Link):
+    def _open(self, headers: dict[str, str]) -> None:
+        self._http = httpx.Client(base_url=self._url, headers=headers, timeout=self._timeout_s)
+
+    async def _over_http(self, request: Request) -> httpx.Response:
+        return self._http.request(request.method, request.path, content=request.body)
+
+    async def _over_socket(self, socket: Socket, body: bytes) -> Any:
+        if socket.connection is None:
+            socket.connection = socket.enter_context(connect(socket.url, **self._socket_options))
+        socket.connection.send(body, text=True)
+        return socket.connection.recv(self._timeout_s)
+
+    async def _pause(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def lock(self) -> nullcontext[None]:
+        """`Session` holds a lock for threads around each call."""
+        return nullcontext()
+
+    async def close(self) -> None:
+        await super().close()
+        self._http.close()
+
+
+class _BlockingClient(AsyncClient):
+    _link_type = _BlockingLink
 
 
 class Client:
@@ -26,19 +56,15 @@ class Client:
     def __init__(
         self, url: str = DEFAULT_URL, *, api_key: str | None = None, timeout_s: float = 60, retry_for_s: float = 30
     ) -> None:
-        self._endpoint = Endpoint(url, api_key, timeout_s, retry_for_s)
-        self._server = Server(self._endpoint)
-        headers = self._endpoint.headers | {"Content-Type": "application/json"}
-        self._http = httpx.Client(base_url=self._endpoint.url, headers=headers, timeout=timeout_s)
-        self._connected: set[Session] = set()
+        self._client = _BlockingClient(url, api_key=api_key, timeout_s=timeout_s, retry_for_s=retry_for_s)
 
     def models(self) -> list[dict[str, Any]]:
         """Every model, as `/models` describes it."""
-        return _drive(self._server.models(), self._send)
+        return _finish(self._client.models())
 
     def model(self, name: str) -> dict[str, Any]:
         """One model, as `/models/{name}` describes it."""
-        return _drive(self._server.model(name), self._send)
+        return _finish(self._client.model(name))
 
     def predict(
         self,
@@ -50,7 +76,9 @@ class Client:
         return_state: bool = False,
     ) -> Result:
         """Runs whole sequences. `inputs` is a dict by name, or the only input, with its batch axis."""
-        return _drive(self._server.predict(inputs, model, version, state, return_state), self._send)
+        return _finish(
+            self._client.predict(inputs, model=model, version=version, state=state, return_state=return_state)
+        )
 
     def session(
         self,
@@ -64,18 +92,18 @@ class Client:
         websocket: bool = False,
     ) -> "Session":
         """Starts a stream. `inputs` are those without a time axis. With `websocket`, steps share one connection."""
-        operation = self._server.create(id, websocket, version, state, model=model, inputs=inputs, window=window)
-        return Session(self, _drive(operation, self._send))
+        call = self._client.session(
+            model, id=id, version=version, inputs=inputs, state=state, window=window, websocket=websocket
+        )
+        return Session(self, _finish(call)._stream)
 
     def resume(self, id: str, *, websocket: bool = False) -> "Session":
         """Goes on with a session that exists, from its `next_step`."""
-        return Session(self, _drive(self._server.resume(id, websocket), self._send))
+        return Session(self, _finish(self._client.resume(id, websocket=websocket))._stream)
 
     def close(self) -> None:
         """Closes connections. Sessions stay on the server."""
-        for session in list(self._connected):
-            session._disconnect()
-        self._http.close()
+        _finish(self._client.close())
 
     def __enter__(self) -> Self:
         return self
@@ -83,49 +111,37 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _send(self, request: Request) -> Outcome:
-        try:
-            reply = self._http.request(request.method, request.path, content=request.body)
-        except httpx.TransportError as error:
-            return Silence(error)
-        return Answer(reply.status_code, reply.content, reply.headers.get("Retry-After", ""))
-
 
 class Session(SessionFacts):
     """One stream on the server. Leaving its `with` block deletes it."""
 
     def __init__(self, client: Client, stream: Stream) -> None:
-        super().__init__(stream)
-        self._client = client
+        self._client, self._stream, self._session = client, stream, AsyncSession(client._client, stream)
         self._turn = threading.Lock()
-        self._socket: ClientConnection | None = None
-        self._closing = ExitStack()
 
     def step(self, inputs: Any) -> Result:
         """Applies new frames exactly once. `inputs` has no batch axis. After `Unreachable`, send the same again."""
-        return self._run(self._stream.step(inputs))
+        return self._run(self._session.step, inputs)
 
     def reset(self) -> None:
         """Goes back to a zero state. Steps keep counting."""
-        self._run(self._stream.reset())
+        self._run(self._session.reset)
 
     def state(self) -> State:
         """Downloads the state."""
-        return self._run(self._stream.state())
+        return self._run(self._session.state)
 
     def restore(self, state: State) -> None:
         """Puts back a state that the same version of the model made."""
-        self._run(self._stream.restore(state))
+        self._run(self._session.restore, state)
 
     def fork(self, id: str | None = None) -> "Session":
         """A new session that goes on from this one's state."""
-        return Session(self._client, self._run(self._stream.fork(id)))
+        return Session(self._client, self._run(self._session.fork, id)._stream)
 
     def delete(self) -> None:
         """Ends the session on the server."""
-        with self._turn:
-            self._disconnect()
-        self._run(self._stream.delete())
+        self._run(self._session.delete)
 
     def __enter__(self) -> Self:
         return self
@@ -133,51 +149,14 @@ class Session(SessionFacts):
     def __exit__(self, *exception: object) -> None:
         self.delete()
 
-    def _run(self, operation: Operation[T]) -> T:
+    def _run(self, method: Callable[..., Coroutine[Any, Any, T]], *arguments: Any) -> T:
         with self._turn:
-            return _drive(operation, self._send)
-
-    def _send(self, request: Request) -> Outcome:
-        if request.socket is None:
-            return self._client._send(request)
-        try:
-            socket = self._socket or self._connect(request.socket)
-            socket.send(request.body, text=True)
-            return Answer(None, socket.recv(self._client._endpoint.timeout_s))
-        except InvalidStatus:
-            # A refused handshake may not say why. The same step over HTTP does, or gets through.
-            return self._client._send(request)
-        except BaseException as error:
-            # Its reply may still come, and must not be taken for that of the next step.
-            self._disconnect()
-            if isinstance(error, OSError | WebSocketException):
-                return Silence(error)
-            raise
-
-    def _connect(self, path: str) -> ClientConnection:
-        endpoint = self._client._endpoint
-        socket: ClientConnection = self._closing.enter_context(
-            connect(endpoint.socket_url(path), **endpoint.socket_options)
-        )
-        self._socket = socket
-        self._client._connected.add(self)
-        return socket
-
-    def _disconnect(self) -> None:
-        self._socket = None
-        self._client._connected.discard(self)
-        self._closing.close()
+            return _finish(method(*arguments))
 
 
-def _drive(operation: Operation[T], send: Callable[[Request], Outcome]) -> T:
-    outcome = None
-    while True:
-        try:
-            wanted = operation.send(outcome)
-        except StopIteration as done:
-            result: T = done.value
-            return result
-        if isinstance(wanted, Pause):
-            time.sleep(wanted.seconds)
-        else:
-            outcome = send(wanted)
+def _finish(call: Coroutine[Any, Any, T]) -> T:
+    try:
+        call.send(None)
+    except StopIteration as done:
+        return cast(T, done.value)
+    raise RuntimeError("the blocking client waited for an event loop")
