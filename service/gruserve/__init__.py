@@ -10,15 +10,7 @@ from typing import TYPE_CHECKING
 # onnxruntime reads this as it is imported; its own switch comes too late.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-from gruserve.errors import (
-    BadInput,
-    GruserveError,
-    NonFiniteResult,
-    NotStreamable,
-    Refusal,
-    TooLarge,
-    VersionMismatch,
-)
+from gruserve.errors import BadInput, GruserveError, NonFiniteResult, NotStreamable, Refusal, TooLarge, VersionMismatch
 
 if TYPE_CHECKING:
     from gruserve.api.app import create_app

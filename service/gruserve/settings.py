@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
+from pydantic import AfterValidator, Field, SecretStr, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from gruserve.engine.device import parse_device
@@ -28,7 +28,7 @@ class Settings(BaseSettings):
     paths: Annotated[tuple[Path, ...], NoDecode] = Field((), description="checkpoints, bundles, or folders of them")
     host: str = Field("127.0.0.1", min_length=1, description="the address to listen on")
     port: int = Field(DEFAULT_PORT, ge=0, le=65535, description="the port to listen on; 0 takes a free one")
-    device: str = Field("auto", description="auto, cpu, cuda or cuda:N")
+    device: Annotated[str, AfterValidator(parse_device)] = Field("auto", description="auto, cpu, cuda or cuda:N")
     workers: int = Field(1, ge=1, le=1024, description="server processes; more than one needs a Redis store")
     store: str = Field("memory", repr=False, description="where sessions live: memory, or redis://HOST:PORT/DB")
     state_dir: Path | None = Field(None, description="keep the memory store's sessions here across restarts")
@@ -82,11 +82,6 @@ class Settings(BaseSettings):
     def _ignore_service_link(cls, value: Any) -> Any:
         """Kubernetes sets GRUSERVE_PORT=tcp://... in every pod beside a Service named gruserve."""
         return DEFAULT_PORT if isinstance(value, str) and value.startswith("tcp://") else value
-
-    @field_validator("device")
-    @classmethod
-    def _check_device(cls, value: str) -> str:
-        return parse_device(value)
 
     @field_validator("store")
     @classmethod

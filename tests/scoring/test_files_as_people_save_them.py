@@ -5,7 +5,7 @@ import pytest
 from gruserve.errors import Refusal
 from gruserve.scoring.header import Wanted
 from gruserve.scoring.lines import TextFile
-from gruserve.scoring.table import Dialect, read_records
+from gruserve.scoring.table import read_records
 
 CLEAN = "wind speed,température,pressure\n1.5,-0.25,1013\n2,30.125,990.5\n"
 VALUES = [[1.5, -0.25, 1013], [2, 30.125, 990.5]]
@@ -44,7 +44,7 @@ def read(tmp_path):
     def read(content, wanted=NAMED, encoding=None, **dialect):
         (tmp_path / "f").write_bytes(content if isinstance(content, bytes) else content.encode())
         file = TextFile(tmp_path / "f", "f.csv", encoding)
-        records = read_records(file, wanted, [wanted.text] * wanted.count, Dialect(**dialect))
+        records = read_records(file, wanted, [wanted.text] * wanted.count, **dialect)
         return [record.values for record in records]
 
     return read

@@ -3,6 +3,8 @@
 import logging
 import re
 import shutil
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
 from gruserve.catalog.bundle_store import BundleStore
@@ -21,8 +23,7 @@ class Loader:
     def __init__(self, bundles: BundleStore, converter: Converter, device: Device, cpus: int) -> None:
         self._bundles = bundles
         self._converter = converter
-        self._device = device
-        self._cpus = cpus
+        self._open: Callable[[str, Path], Model] = lambda name, folder: load_model(name, folder, device, cpus)
         self._had_model_toml: dict[str, bool] = {}
 
     def load(self, source: Source, serving: Model | None) -> Model:
@@ -69,13 +70,10 @@ class Loader:
 
     def _load_through_store(self, source: Source, serving: Model | None) -> Model:
         has_model_toml = not source.is_bundle and self._check_model_toml(source)
-        if source.is_bundle:
-            digest = digest_of(source.files, source.path)
+        base, salt = (source.path, "") if source.is_bundle else (source.path.parent, self._converter.identity)
+        digest = digest_of(source.files, base, salt)
+        with nullcontext() if source.is_bundle else self._bundles.conversion_lock(digest):
             model = self._stored(source, digest, serving) or self._make(source, digest)
-        else:
-            digest = digest_of(source.files, source.path.parent, self._converter.identity)
-            with self._bundles.conversion_lock(digest):
-                model = self._stored(source, digest, serving) or self._make(source, digest)
         if serving and serving.version == model.version and serving.signature != model.signature:
             raise Refusal(
                 f"{source.path} has the version that is being served, but other inputs, outputs or state, "
@@ -129,6 +127,3 @@ class Loader:
             model.folder = self._bundles.keep(staged, model.version)
         self._bundles.made_from(digest).point_to(model.folder)
         return model
-
-    def _open(self, name: str, folder: Path) -> Model:
-        return load_model(name, folder, self._device, self._cpus)

@@ -6,10 +6,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from gruserve.bundle import Layer, Manifest, Tensor, is_bundle, open_bundle
+from gruserve.bundle import Layer, Manifest, is_bundle, open_bundle
+from gruserve.bundle.processing import Processing
 from gruserve.cli.options import add_reading_options, reading_options
 from gruserve.conversion.convert import convert_checkpoint
-from gruserve.processing.processor import processor_of
+from gruserve.processing.processor import Processor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,16 +29,13 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _facts(manifest: Manifest) -> dict[str, Any]:
-    signature, processor = manifest.signature, processor_of(manifest)
-
-    def plain(tensor: Tensor) -> dict[str, Any]:
-        return {"name": tensor.name, "dtype": tensor.dtype, "shape": list(tensor.shape)}
+    signature = manifest.signature
+    described, plain = Processor(signature, manifest.processing).describe, Processor(signature, Processing()).describe
 
     def layer_facts(layer: Layer) -> dict[str, Any]:
         cudnn = {"cudnn": layer.why_not_cudnn is None, "why_not_cudnn": layer.why_not_cudnn}
         return {"name": layer.name, "kind": layer.kind} | (cudnn if layer.recurrent else {})
 
-    described = processor.describe if processor else plain
     return {
         "format": manifest.origin.format,
         "saved_with": manifest.origin.saved_with,

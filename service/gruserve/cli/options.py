@@ -1,6 +1,7 @@
 """The options that say how to read a checkpoint."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +10,10 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--architecture", metavar="FILE.json|FILE.py:FUNCTION", help="the model that the weights belong to")
     add("--custom-objects", type=Path, metavar="FILE.py", help="defines CUSTOM_OBJECTS, your own layers by name")
-    add("--inputs", action="append", default=[], metavar="TENSOR", help="where a foreign graph starts; may be repeated")
-    add("--outputs", action="append", default=[], metavar="TENSOR", help="where it ends; may be repeated")
-    add(
-        "--state",
-        action="append",
-        default=[],
-        type=_pair,
-        metavar="IN=OUT",
-        help="a graph's own state; may be repeated",
-    )
+    repeated = partial(add, action="append", default=[])
+    repeated("--inputs", metavar="TENSOR", help="where a foreign graph starts; may be repeated")
+    repeated("--outputs", metavar="TENSOR", help="where it ends; may be repeated")
+    repeated("--state", type=_pair, metavar="IN=OUT", help="a graph's own state; may be repeated")
     add("--allow-code", action="store_true", help="let a model.toml name Python files, which are then run")
 
 

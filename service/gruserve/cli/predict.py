@@ -7,13 +7,12 @@ import os
 import sys
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from gruserve.arguments import parse_number
 from gruserve.cli.options import add_reading_options, reading_options
 from gruserve.errors import Refusal
-
-if TYPE_CHECKING:
-    from gruserve.library import Model
+from gruserve.library import Model, load
+from gruserve.scoring.job import STANDARD_INPUT, Job, score_file
 
 DECIMAL_MARKS = {"point": ".", "comma": ","}
 
@@ -36,10 +35,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from gruserve.arguments import parse_number
-    from gruserve.scoring.job import STANDARD_INPUT, Job, score_file
-    from gruserve.scoring.table import Dialect
-
     logging.basicConfig(format="gruserve: %(message)s", level=logging.WARNING)
     if arguments.file != STANDARD_INPUT and not os.access(arguments.file, os.R_OK):
         raise Refusal(f"{arguments.file} does not exist, or can't be read")
@@ -52,7 +47,8 @@ def run(arguments: argparse.Namespace) -> None:
         window=None if arguments.window is None else parse_number(arguments.window),
         last=arguments.last,
         encoding=arguments.encoding,
-        dialect=Dialect(DECIMAL_MARKS.get(arguments.decimal), arguments.header_line),
+        decimal=DECIMAL_MARKS.get(arguments.decimal),
+        header_line=arguments.header_line,
     )
     try:
         score_file(_load(arguments), job)
@@ -61,9 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _load(arguments: argparse.Namespace) -> "Model":
-    from gruserve.library import load
-
+def _load(arguments: argparse.Namespace) -> Model:
     options = reading_options(arguments)
     if not any(value for name, value in options.items() if name != "allow_code"):
         return load(arguments.source, device=arguments.device, allow_code=arguments.allow_code)

@@ -47,11 +47,7 @@ class Framework(Enum):
 
 
 class NeedsFramework(BaseException):
-    """Not an Exception, so that handlers for damaged files let it through."""
-
-    def __init__(self, framework: Framework) -> None:
-        super().__init__(framework.value)
-        self.framework = framework
+    """Its argument is the Framework. Not an Exception, so that handlers for damaged files let it through."""
 
 
 def require_installed(framework: Framework, purpose: str) -> None:
@@ -91,4 +87,4 @@ def _attempt(task: Callable[[], T]) -> T | Framework:
     try:
         return task()
     except NeedsFramework as need:
-        return need.framework
+        return Framework(need.args[0])

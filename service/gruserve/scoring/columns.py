@@ -84,10 +84,6 @@ class OutputColumns:
         return table
 
 
-def frames_of(tensor: Tensor, array: Array) -> int:
-    return 1 if tensor.time_axis is None else int(array.shape[axis_in(tensor, tensor.time_axis, array.ndim)])
-
-
 def _by_frame(tensor: Tensor, array: Array, size: int, labelled: bool = False) -> Array:
     if tensor.time_axis is not None and array.size:
         axis = axis_in(tensor, tensor.time_axis, len(tensor.shape) - 1)

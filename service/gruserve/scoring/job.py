@@ -18,7 +18,7 @@ from gruserve.scoring.lines import TextFile
 from gruserve.scoring.output import opened, write_table
 from gruserve.scoring.scorer import Scorer
 from gruserve.scoring.scratch import Scratch
-from gruserve.scoring.table import Dialect, Record, read_records
+from gruserve.scoring.table import Record, read_records
 
 STANDARD_INPUT = Path("-")
 
@@ -35,7 +35,8 @@ class Job:
     window: object = None
     last: bool = False
     encoding: str | None = None
-    dialect: Dialect = field(default_factory=Dialect)
+    decimal: str | None = None
+    header_line: int | None = None
 
 
 def score_file(model: Model, job: Job) -> None:
@@ -49,7 +50,7 @@ def score_file(model: Model, job: Job) -> None:
             file = TextFile(path, "standard input" if job.file == STANDARD_INPUT else str(job.file), job.encoding)
             # For a short file, a bar would only run into the rows on the same terminal.
             hidden = output.isatty() and path.stat().st_size < 2**16
-            records = _watched(file, read_records(file, wanted, is_text, job.dialect), by_id, hidden)
+            records = _watched(file, read_records(file, wanted, is_text, job.decimal, job.header_line), by_id, hidden)
             with closing(records):
                 scored = scorer.score(file, records, scratch)
                 rows = ([str(record.row), *record.copied, *cells] for record, cells in scored)

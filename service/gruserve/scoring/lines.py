@@ -6,6 +6,7 @@ import io
 import logging
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from gruserve.errors import Refusal
@@ -46,10 +47,7 @@ class TextFile:
     def rows(self, delimiter: str, skip: int = 0) -> Iterator[tuple[int, list[str]]]:
         """Each row that is not blank after the first `skip` lines, with the line on which it starts."""
         csv.field_size_limit(MAX_LINE_CHARS)
-        lines = self.lines()
-        for _ in range(skip):
-            next(lines, None)
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+        reader = csv.reader(islice(self.lines(), skip, None), delimiter=delimiter, skipinitialspace=True, strict=True)
         line = skip + 1
         try:
             for cells in reader:

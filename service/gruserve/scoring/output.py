@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TextIO
 
 # Also after a semicolon or a tab, where a spreadsheet set to that delimiter would start a new cell.
@@ -25,21 +26,13 @@ def as_text(cell: str | None) -> str | None:
 def write_table(file: TextIO, titles: Sequence[str], rows: Iterable[Sequence[str | None]]) -> int:
     """Gives the number of rows. Nothing is written before the first is there, so most refusals leave no output."""
     # The csv module quotes a carriage return only if it is part of the line's end.
-    writer = csv.writer(_UnixLines(file), lineterminator="\r\n")
+    writer = csv.writer(SimpleNamespace(write=lambda line: file.write(line[:-2] + "\n")), lineterminator="\r\n")
     count = 0
     for count, row in enumerate(rows, 1):
         if count == 1:
             writer.writerow(map(as_text, titles))
         writer.writerow(map(as_text, row))
     return count
-
-
-class _UnixLines:
-    def __init__(self, file: TextIO) -> None:
-        self._file = file
-
-    def write(self, line: str) -> None:
-        self._file.write(line[:-2] + "\n")
 
 
 @contextmanager

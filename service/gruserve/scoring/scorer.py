@@ -9,11 +9,12 @@ import numpy as np
 
 from gruserve.arguments import UNNUMBERED, window_of
 from gruserve.bundle import Array
+from gruserve.bundle.axes import axis_in
 from gruserve.engine.batches import rows_of
 from gruserve.engine.scheduler import complete
 from gruserve.errors import BadInput, NonFiniteResult, Refusal, TooLarge
 from gruserve.library import Model
-from gruserve.scoring.columns import OutputColumns, frames_of, input_columns
+from gruserve.scoring.columns import OutputColumns, input_columns
 from gruserve.scoring.lines import TextFile
 from gruserve.scoring.scratch import Scratch
 from gruserve.scoring.table import Record
@@ -146,8 +147,10 @@ class Scorer:
             with _blaming(file, rows[0], "in the series that starts here, "):
                 outputs = self._predict([rows])[0]
             for tensor in self._model.signature.outputs:
-                frames = frames_of(tensor, outputs[tensor.name])
-                if tensor.time_axis is not None and frames != len(rows) and not self._last:
+                if tensor.time_axis is None or self._last:
+                    continue
+                array = outputs[tensor.name]
+                if (frames := array.shape[axis_in(tensor, tensor.time_axis, array.ndim)]) != len(rows):
                     problem = f"output {tensor.name!r} has {frames} frames for the {len(rows)} rows of this series"
                     raise file.mistake(rows[0].line, f"{problem}; pass --last or --window, or use the library")
             yield from self._answered(rows, outputs)

@@ -1,7 +1,6 @@
 """Reads the columns that a model needs from a CSV file, a row at a time."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from gruserve.errors import Refusal
@@ -10,14 +9,6 @@ from gruserve.scoring.lines import TextFile, logger
 from gruserve.scoring.numbers import parse_number, possible_marks, reads_either_way
 
 _TOTALS = {"total", "totals", "grand total", "sum", "summe", "gesamt", "totale", "totaal", "average"}
-
-
-@dataclass(frozen=True)
-class Dialect:
-    """What the user says about a file; the rest is worked out."""
-
-    decimal: str | None = None
-    header_line: int | None = None
 
 
 class Record(NamedTuple):
@@ -29,15 +20,17 @@ class Record(NamedTuple):
     copied: list[str]
 
 
-def read_records(file: TextFile, wanted: Wanted, is_text: Sequence[bool], dialect: Dialect) -> Iterator[Record]:
-    """`is_text` tells, for each wanted column, whether it stays text."""
-    header = find_header(file, wanted, dialect.header_line)
+def read_records(
+    file: TextFile, wanted: Wanted, is_text: Sequence[bool], decimal: str | None = None, header_line: int | None = None
+) -> Iterator[Record]:
+    """`is_text` tells, for each wanted column, whether it stays text. What the user doesn't say is worked out."""
+    header = find_header(file, wanted, header_line)
     if wanted.count > 1 and not wanted.names and any(header.titles):
         taken = ", ".join(header.titles[place].strip() for place in header.places)
         logger.warning("the model's features have no names, so they are taken in the file's order: %.200s", taken)
     numeric = [place for place, text in zip(header.places, is_text, strict=True) if not text]
-    mark = dialect.decimal or _decimal_mark(file, header, numeric)
-    trust_groups = dialect.decimal is not None or (mark == "." and header.delimiter == ",")
+    mark = decimal or _decimal_mark(file, header, numeric)
+    trust_groups = decimal is not None or (mark == "." and header.delimiter == ",")
     row = 0
     for row, (line, cells) in enumerate(_data_rows(file, header), 1):
         values: list[float | str] = []

@@ -1,6 +1,6 @@
 """Compares a bundle's graphs with what they must give, and refuses on a difference past the bound."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -40,18 +40,17 @@ class Verification:
     def __init__(self, program: Program, graph: Graph | None, references: list[Reference], written: Path) -> None:
         self.checks: list[Check] = []
         self._program, self._graph = program, graph
+        frames = frames_for(program.signature)
         if graph:
-            check_size(graph, ROWS, frames_for(program.signature))
+            check_size(graph, ROWS, frames)
         runs = self._open(written)
         truth = partial(graph.evaluate, precision="float64") if graph else runs.whole
-        self.inputs, self.expected = self._probe(truth, ROWS, frames_for(program.signature))
+        self.inputs, self.expected = self._probe(truth, ROWS, frames)
         self.bound = self._bound(runs)
         for reference in references:
             inputs = self.inputs
             if reference.rows or reference.frames:
-                inputs, _ = self._probe(
-                    truth, reference.rows or ROWS, reference.frames or frames_for(program.signature)
-                )
+                inputs, _ = self._probe(truth, reference.rows or ROWS, reference.frames or frames)
             got, bound = partial(runs.whole, inputs), max(self.bound, reference.tolerance or 0)
             self._compare(f"{written.name} against {reference.name}", got, reference.run(inputs), bound)
         self._laws(written.name, runs, against=PLAIN if graph else None)
@@ -83,14 +82,10 @@ class Verification:
             raise Refusal(f"the check of {compared} differs by {found:.2g}, past {bound:.2g}, so nothing was written")
         self.checks.append(Check(compared, found, bound))
 
-    def _candidates(self, rows: int, frames: int) -> Iterator[list[Array]]:
-        if self._program.draw:
-            return iter([self._program.draw(rows, frames)])
-        return candidates(self._program.signature, rows, frames, padding_values(self._graph) if self._graph else [])
-
     def _probe(self, run: Predict, rows: int, frames: int) -> tuple[list[Array], list[Array]]:
         cause = "its outputs are not finite"
-        for inputs in self._candidates(rows, frames):
+        draw, paddings = self._program.draw, padding_values(self._graph) if self._graph else []
+        for inputs in [draw(rows, frames)] if draw else candidates(self._program.signature, rows, frames, paddings):
             try:
                 outputs = run(inputs)
             except Exception as error:
