@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import numpy as np
@@ -208,3 +209,15 @@ def test_tasks_that_share_a_session_step_in_the_order_of_their_calls(server, web
 def test_the_client_imports_nothing_of_the_server():
     check = "import sys, gruserve.client; assert not {'onnxruntime', 'fastapi', 'h5py'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+@both_transports
+def test_the_blocking_client_works_inside_an_event_loop_and_from_threads(server, websocket):
+    async def notebook_cell(session):
+        return session.step(X[:1]).step
+
+    with api.Client(f"http://127.0.0.1:{server.port}") as client, client.session("gru", websocket=websocket) as session:
+        assert asyncio.run(notebook_cell(session)) == 0
+        with ThreadPoolExecutor(4) as pool:
+            steps = [result.step for result in pool.map(session.step, [X[:1]] * 20)]
+        assert sorted(steps) == list(range(1, 21))
