@@ -5,10 +5,11 @@ import shutil
 import numpy as np
 import pytest
 
+from gruserve.bundle.processing import Processing
 from gruserve.catalog.catalog import Catalog
 from gruserve.catalog.converter import Converter
 from gruserve.errors import Refusal
-from gruserve.processing.processor import processor_of
+from gruserve.processing.processor import Processor
 from tests.support.paths import CHECKPOINTS, ROOT
 
 # A held-out day of the demo's data, and what Keras made of it.
@@ -86,7 +87,7 @@ def test_a_refused_checkpoint_is_refused_in_the_converters_words(folder, tmp_pat
 
 def test_the_demo_gives_kerass_forecast_and_follows_its_model_toml(tmp_path):
     def forecast(model):
-        processor = processor_of(model.manifest)
+        processor = Processor(model.signature, model.manifest.processing)
         scaled = model.run({"readings": processor.scale("readings", DAY[None])} | model.zero_state(1))[0]
         return processor.unscale("forecast", scaled).item()
 
@@ -134,7 +135,7 @@ def test_a_model_toml_that_lost_its_settings_leaves_the_old_version_serving(demo
 
     (demo / "weather.model.toml").write_text("format_version = 1")
     settle(catalog)
-    assert (processor_of(catalog.current("weather").manifest), catalog.problems()) == (None, {})
+    assert (catalog.current("weather").manifest.processing, catalog.problems()) == (Processing(), {})
 
 
 def test_a_model_toml_that_was_always_blank_is_served_with_a_warning(demo, tmp_path):

@@ -183,8 +183,7 @@ class Catalog:
         return list(unused.values())
 
     def _scan(self) -> Scan:
-        serving = {name: self._attempts[name].source for name in self._current}
-        return scan(self._paths, serving)
+        return scan(self._paths, {name: self._attempts[name].source for name in self._current})
 
     def _take(self, sources: list[Source]) -> None:
         if sources:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from gruserve.bundle import Layer, Manifest, is_bundle, open_bundle
-from gruserve.bundle.processing import Processing
 from gruserve.cli.options import add_reading_options, reading_options
 from gruserve.conversion.convert import convert_checkpoint
 from gruserve.processing.processor import Processor
@@ -30,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _facts(manifest: Manifest) -> dict[str, Any]:
     signature = manifest.signature
-    described, plain = Processor(signature, manifest.processing).describe, Processor(signature, Processing()).describe
+    described = Processor(signature, manifest.processing).describe
 
     def layer_facts(layer: Layer) -> dict[str, Any]:
         cudnn = {"cudnn": layer.why_not_cudnn is None, "why_not_cudnn": layer.why_not_cudnn}
@@ -45,7 +44,7 @@ def _facts(manifest: Manifest) -> dict[str, Any]:
         "why_not_streaming": signature.why_not_streaming,
         "inputs": list(map(described, signature.inputs)),
         "outputs": list(map(described, signature.outputs)),
-        "state": list(map(plain, signature.state)),
+        "state": list(map(described, signature.state)),
         "layers": list(map(layer_facts, manifest.layers)),
         "warnings": list(manifest.warnings),
     }

@@ -12,7 +12,7 @@ from gruserve.engine.batches import Batch, Result, Rows, join_rows, rows_of
 from gruserve.engine.limits import Limits
 from gruserve.engine.tensors import TensorReader, check_nesting, first_lengths, is_finite, kind_of
 from gruserve.errors import BadInput, NonFiniteResult, NotStreamable, TooLarge
-from gruserve.processing.processor import processor_of
+from gruserve.processing.processor import Processor
 
 
 class Codec:
@@ -22,18 +22,15 @@ class Codec:
         self.manifest = manifest
         self.signature = signature = manifest.signature
         self.limits = limits
-        self._processor = processor = processor_of(manifest)
-        self._decoded = frozenset(processor.decoded if processor else ())
-        self._labelled = frozenset(processor.labelled if processor else ())
-        self._unscaled = frozenset(processor.unscaled if processor else ())
-        self.scaled = frozenset(processor.scaled if processor else ())
+        self._processor = processor = Processor(signature, manifest.processing)
+        self.describe, self.scaled, self.has_labels = processor.describe, processor.scaled, bool(processor.labelled)
         self._readers = {
             (tensor.name, batched): self.reader(role, tensor, batched=batched)
             for role, tensors in (("input", signature.inputs), ("state", signature.state))
             for tensor in tensors
             for batched in (True, False)
         }
-        self.takes_only_floats = not (processor and processor.texts) and all(
+        self.takes_only_floats = not processor.texts and all(
             tensor.dtype.startswith("float") for tensor in signature.inputs + signature.state
         )
         self._batches = signature.batches
@@ -45,15 +42,6 @@ class Codec:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Codec, (self.manifest, self.limits)
-
-    @property
-    def has_labels(self) -> bool:
-        return bool(self._labelled)
-
-    def describe(self, tensor: Tensor) -> dict[str, Any]:
-        if self._processor is not None and tensor not in self.signature.state:
-            return self._processor.describe(tensor)
-        return {"name": tensor.name, "dtype": tensor.dtype, "shape": list(tensor.shape)}
 
     def require_streaming(self, way_out: str) -> None:
         if not self.signature.streams:
@@ -133,7 +121,7 @@ class Codec:
         """Puts the outputs in the caller's units, and refuses what is not finite."""
         for name, rows in result.outputs.items():
             arrays = rows if isinstance(rows, list) else [rows]
-            if self._processor is not None and name in self._unscaled:
+            if name in self._processor.unscaled:
                 arrays = [self._processor.unscale(name, array) for array in arrays]
                 result.outputs[name] = arrays if isinstance(rows, list) else arrays[0]
             if not all(map(is_finite, arrays)):
@@ -162,28 +150,28 @@ class Codec:
         return self.finish(gathered, with_state=with_state)
 
     def labels(self, outputs: Mapping[str, Rows]) -> dict[str, Any]:
-        if self._processor is None:
+        if not self.has_labels:
             return {}
         label = self._processor.labels
         return {
             name: [label(name, row) for row in rows] if isinstance(rows, list) else label(name, rows)
             for name, rows in outputs.items()
-            if name in self._labelled
+            if name in self._processor.labelled
         }
 
     def _is_bare(self, name: str, values: Any) -> bool:
         """An object is a bare value only if it is a frame, with a number for each feature."""
         if not isinstance(values, dict):
             return True
-        takes_frames = self._processor is not None and name in self._decoded - self._processor.texts
+        takes_frames = name in self._processor.decoded - self._processor.texts
         return takes_frames and name not in values and any(np.isscalar(value) for value in values.values())
 
     def _decode(self, name: str, value: Any, batched: bool) -> Any:
-        return self._processor.decode(name, value, batched) if self._processor and name in self._decoded else value
+        return self._processor.decode(name, value, batched) if name in self._processor.decoded else value
 
     def _scale(self, reader: TensorReader, value: Any) -> Array:
         name, array = reader.tensor.name, reader.read(value)
-        return self._processor.scale(name, array) if self._processor and name in self.scaled else array
+        return self._processor.scale(name, array) if name in self.scaled else array
 
     def _read_rows(self, tensor: Tensor, value: Any) -> Rows:
         listed = isinstance(value, list) and tensor.batch_axis == 0

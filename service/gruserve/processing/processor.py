@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gruserve.bundle import Array, Manifest, Signature, Tensor
+from gruserve.bundle import Array, Signature, Tensor
 from gruserve.bundle.axes import axis_in, feature_axis
 from gruserve.bundle.processing import Processing, Scaler
 from gruserve.errors import BadInput, TooLarge
@@ -14,17 +14,12 @@ from gruserve.processing.text import TokenizerEncoder, VectorizerEncoder
 MAX_PADDED_IDS = 2**24
 
 
-def processor_of(manifest: Manifest) -> "Processor | None":
-    """None for a model whose values need nothing done to them."""
-    processing = manifest.processing
-    return Processor(manifest.signature, processing) if processing.inputs or processing.outputs else None
-
-
 class Processor:
     """Each method is only for the names in the set that goes with it, and takes tensors with or without a batch."""
 
     def __init__(self, signature: Signature, processing: Processing) -> None:
         self._tensors = {tensor.name: tensor for tensor in signature.inputs + signature.outputs}
+        self._state = signature.state
         self.inputs = {spec.name: spec for spec in processing.inputs}
         self.outputs = {spec.name: spec for spec in processing.outputs}
         self._tokenizers = {x.name: TokenizerEncoder(x.tokenizer) for x in processing.inputs if x.tokenizer}
@@ -42,6 +37,8 @@ class Processor:
 
     def describe(self, tensor: Tensor) -> dict[str, Any]:
         entry: dict[str, Any] = {"name": tensor.name, "dtype": tensor.dtype, "shape": list(tensor.shape)}
+        if tensor in self._state:
+            return entry
         given, gives = self.inputs.get(tensor.name), self.outputs.get(tensor.name)
         spec = given or gives
         if spec and spec.features:

@@ -133,11 +133,6 @@ def _listed(cells: list[str]) -> str:
     return ", ".join(repr(cell[:40]) for cell in cells[:20]) + (", ..." if len(cells) > 20 else "")
 
 
-def _header(file: TextFile, wanted: Wanted, row: _Row, places: list[int]) -> Header:
-    copied = [_place(file, row, name) for name in wanted.copied]
-    return Header(_delimiter_of(file, row), row.last_line, row.cells, places, copied)
-
-
 def _delimiter_of(file: TextFile, row: _Row) -> str:
     if len(row.cells) > 1:
         return row.delimiter
@@ -157,7 +152,8 @@ def _by_name(file: TextFile, wanted: Wanted, rows: list[_Row]) -> Header:
     places = [_place(file, row, name) for name in wanted.names]
     if len(set(places)) < len(set(wanted.names)):
         raise file.mistake(row.line, f"one column matches two of {_listed(list(wanted.names))}; spell them exactly")
-    return _header(file, wanted, row, places)
+    copied = [_place(file, row, name) for name in wanted.copied]
+    return Header(_delimiter_of(file, row), row.last_line, row.cells, places, copied)
 
 
 def _text_column(file: TextFile, wanted: Wanted, rows: list[_Row]) -> Header:
@@ -215,4 +211,4 @@ def _by_position(file: TextFile, wanted: Wanted, header: _Row | None, first: _Ro
         raise file.mistake((header or first).line, f"{problem}; name them in a header, and pass --columns")
     if header is None:
         return Header(first.delimiter, first.line - 1, titles, places, [])
-    return _header(file, wanted, header, places)
+    return Header(_delimiter_of(file, header), header.last_line, titles, places, copied)

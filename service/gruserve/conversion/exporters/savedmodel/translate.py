@@ -28,17 +28,15 @@ def translate(graph: GraphProto, opset: int, inputs: Sequence[Value], outer: Sco
         )
         try:
             results = _translate_node(proto, node, scope)
+            results = results if isinstance(results, list) else [results]
+            if any(proto.output[len(results) :]):
+                raise ValueError("one of its optional outputs has no translation")
         except (ValueError, TypeError) as error:
-            raise _unsupported(proto, str(error).partition("\n")[0]) from error
-        results = results if isinstance(results, list) else [results]
-        if any(proto.output[len(results) :]):
-            raise _unsupported(proto, "one of its optional outputs has no translation")
+            why = str(error).partition("\n")[0]
+            problem = f"{edit.title(proto)} can't be written to a SavedModel: {why}"
+            raise Unsupported(f"{problem}; use --format onnx instead") from error
         scope |= {name: value for name, value in zip(proto.output, results, strict=False) if name}
     return [scope[value.name] for value in graph.output]
-
-
-def _unsupported(node: NodeProto, why: str) -> Unsupported:
-    return Unsupported(f"{edit.title(node)} can't be written to a SavedModel: {why}; use --format onnx instead")
 
 
 def _translate_node(proto: NodeProto, node: Node, scope: Scope) -> Any:
