@@ -144,9 +144,10 @@ class Stream:
     def step(self, inputs: Any) -> Result:
         """Applies new frames. A step that raises changes nothing."""
         reply = complete(self._service().step(_KEY, lambda layout, session: layout.read_values(_plain(inputs))))
-        self.next_step = reply.step + 1
+        self.next_step += 1
         outputs = {name: array.copy() for name, array in reply.arrays().items()}
-        return Result(outputs, version=self._model.version, labels=self._layout.codec.labels(outputs), step=reply.step)
+        labels = self._layout.codec.labels(outputs)
+        return Result(outputs, version=self._model.version, labels=labels, step=self.next_step - 1)
 
     def reset(self) -> None:
         """Goes back to a zero state, or an empty window. Steps keep counting."""

@@ -152,7 +152,7 @@ class Service:
 
     async def close(self, patience_s: float) -> None:
         """Gives the accepted steps so long to finish, and saves. Raises StoreUnavailable if that can't be done."""
-        self._stepper.stopping = True
+        self._stepper.stop_admitting()
         await self._scheduler.close(patience_s)
         await self.store.close()
 

@@ -11,7 +11,7 @@ BODY = to_json({"model": "gru", "inputs": [X]}).encode()
 GZIP = {"Content-Encoding": "gzip"}
 
 
-@pytest.mark.parametrize(("encoding", "pack"), [("GZip", gzip.compress), ("deflate", zlib.compress), ("UTF-8", bytes)])
+@pytest.mark.parametrize(("encoding", "pack"), [("GZip", gzip.compress), ("deflate", zlib.compress), ("utf8", bytes)])
 def test_every_route_takes_a_compressed_body(server, encoding, pack):
     def call(path, body, method="POST", size=0):
         reply = server.call(method, path, pack(to_json(body).encode().ljust(size)), {"Content-Encoding": encoding})
@@ -33,11 +33,12 @@ def test_every_route_takes_a_compressed_body(server, encoding, pack):
     ("encoding", "body", "said"),
     [
         ("br", BODY, "Content-Encoding is 'br'; use gzip"),
+        ("gzip, br", BODY, "Content-Encoding is 'gzip, br'"),
         ("gzip", BODY, "not valid gzip"),
         ("gzip", gzip.compress(BODY)[:-4], "one whole gzip stream"),
         ("gzip", gzip.compress(BODY.ljust(2**20)) + b"more", "one whole gzip stream"),
     ],
-    ids=["unknown", "plain", "cut", "more"],
+    ids=["unknown", "twice", "plain", "cut", "more"],
 )
 def test_a_body_that_cannot_be_inflated_is_told_why(server, encoding, body, said):
     reply = server.post("/predict", body, {"Content-Encoding": encoding})

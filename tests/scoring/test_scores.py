@@ -134,3 +134,7 @@ def test_a_checkpoint_that_needs_options_takes_those_of_convert(predict, tmp_pat
     assert_close(numbers(table, 1)[-1], y[0])
     with pytest.raises(gruserve.Refusal, match=r"set architecture under \[convert\] in a model.toml"):
         gruserve.load(weights, device="cpu", bundle_dir=tmp_path / "bundles")
+
+
+def test_of_two_bad_rows_in_different_series_the_first_is_named(predict):
+    assert "line 3:" in predict("gru", "id,f,g,h\na,1,2,3\nb,1,2,1e39\na,1,2,1e39\n", "--id", "id")

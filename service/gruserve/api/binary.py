@@ -56,13 +56,11 @@ def read_stream_message(
 
 
 def stream_reply(outcomes: Sequence[Outcome]) -> bytes:
-    statuses, bodies = [200] * len(outcomes), []
-    for outcome in outcomes:
-        if isinstance(outcome, Reply):
-            bodies.append(step_reply(outcome))
-        else:
-            statuses[len(bodies)], problem = problem_of(outcome)
-            bodies.append(problem)
+    head, statuses = STEP_HEAD.pack, [200] * len(outcomes)
+    bodies = [head(one.step, one.packing.frames) + one.outputs if type(one) is Reply else b"" for one in outcomes]
+    for place, outcome in enumerate(() if all(bodies) else outcomes):
+        if isinstance(outcome, Exception):
+            statuses[place], bodies[place] = problem_of(outcome)
     return struct.pack(f"<{2 + 2 * len(bodies)}I", len(bodies), 0, *statuses, *map(len, bodies)) + b"".join(bodies)
 
 

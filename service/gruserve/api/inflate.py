@@ -10,16 +10,16 @@ from gruserve.errors import BadInput
 
 PIECE_BYTES = 2**18
 GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
-# Java clients often give the character set in this header.
-PLAIN = ("", "identity", "utf-8")
+# Any other word means none: clients often give a character set in this header.
+INFLATED, REFUSED = {"gzip", "x-gzip", "deflate"}, {"br", "zstd", "compress", "x-compress", "snappy", "lz4"}
 
 
 def plain_body(request: Request) -> AsyncIterator[bytes]:
     """It inflates piece by piece, so the limits on a body apply to what comes out."""
     encoding = request.headers.get("content-encoding", "").lower()
-    if encoding not in (*PLAIN, "gzip", "x-gzip", "deflate"):
+    if encoding not in INFLATED and (INFLATED | REFUSED).intersection(encoding.replace(",", " ").split()):
         raise BadInput(f"the body's Content-Encoding is {encoding!r:.40}; use gzip, deflate or none")
-    return request.stream() if encoding in PLAIN else _inflate(request.stream(), encoding)
+    return _inflate(request.stream(), encoding) if encoding in INFLATED else request.stream()
 
 
 async def _inflate(chunks: AsyncIterator[bytes], encoding: str) -> AsyncIterator[bytes]:

@@ -32,11 +32,11 @@ async def encode(value: Any) -> list[bytes]:
 
 
 def small_step_reply(reply: Reply) -> bytes:
-    outputs, codec = reply.arrays(), reply.layout.codec
+    outputs, codec = reply.packing.unpack(reply.outputs), reply.layout.codec
     document = {"step": reply.step, "outputs": outputs}
     if codec.has_labels:
         document["labels"] = codec.labels(outputs)
-    return dumps(document)
+    return orjson.dumps(document, _plain, orjson.OPT_SERIALIZE_NUMPY)
 
 
 async def step_reply(reply: Reply, held: HeldBytes) -> list[bytes]:

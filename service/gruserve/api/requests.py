@@ -1,13 +1,13 @@
 """Reads JSON requests. These functions run on the event loop, or for a large body in the parser process."""
 
 import json
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import orjson
 
 from gruserve.api.schemas import Request, StepRequest
-from gruserve.arguments import whole_number
+from gruserve.arguments import MAX_STEP, whole_number
 from gruserve.engine.batches import Batch
 from gruserve.engine.codec import Codec
 from gruserve.engine.limits import MAX_NESTING
@@ -16,7 +16,14 @@ from gruserve.errors import BadInput, TooLarge
 from gruserve.sessions.layout import Layout
 
 R = TypeVar("R", bound=Request)
-_decode_step = msgspec.json.Decoder(StepRequest).decode
+
+
+class _UsualStep(Request, gc=False):
+    inputs: Any = None
+    step: Annotated[int, msgspec.Meta(ge=0, le=MAX_STEP)] | None = None
+
+
+_decode_step = msgspec.json.Decoder(_UsualStep).decode
 
 
 def parse_json(body: bytes | bytearray) -> Any:
@@ -58,10 +65,11 @@ def read_head(document: Any, schema: type[R]) -> R:
 def read_step(body: bytes, number: int) -> tuple[Any, int]:
     """The inputs of a small step, and its number: its own if it gives one."""
     try:
-        request = _decode_step(body)
+        usual = _decode_step(body)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         request = read_request(parse_json(body), StepRequest)
-    return request.inputs, number_of(request, number)
+        return request.inputs, number_of(request, number)
+    return usual.inputs, number if usual.step is None else usual.step
 
 
 def number_of(request: StepRequest, otherwise: int) -> int:

@@ -56,10 +56,10 @@ class Scorer:
         else:
             for chunk in self._chunks(records):
                 try:
-                    scored = self._score_steps(file, self._layout, chunk, scratch, self._row_by_row)
+                    scored = self._score_steps(file, self._layout, chunk, scratch)
                 except Refusal:
-                    # Only steps of one row can name the line at fault.
-                    self._score_steps(file, self._layout, chunk, scratch, row_by_row=True)
+                    for record in chunk:  # To name the first line at fault.
+                        self._score_steps(file, self._layout, [record], scratch)
                     raise
                 if self._last:
                     scratch.put("last", ((self._series_of(record), (record, cells)) for record, cells in scored))
@@ -78,9 +78,7 @@ class Scorer:
     def _series_of(self, record: Record) -> str:
         return record.copied[0] if self._by_id else ""
 
-    def _score_steps(
-        self, file: TextFile, layout: Layout, chunk: list[Record], scratch: Scratch, row_by_row: bool
-    ) -> list[Scored]:
+    def _score_steps(self, file: TextFile, layout: Layout, chunk: list[Record], scratch: Scratch) -> list[Scored]:
         """The chunk is one message of steps, to sessions that live only as long as that takes."""
         series: dict[str, list[Record]] = {}
         for record in chunk:
@@ -92,7 +90,7 @@ class Scorer:
         for name, rows in series.items():
             given, state, fixed = scratch.get("state", name) or self._start(file, layout, rows[0])
             self._check_fixed(file, fixed, rows)
-            for step in [[record] for record in rows] if row_by_row else [rows]:
+            for step in [[record] for record in rows] if self._row_by_row else [rows]:
                 # A stream's steps follow one another, but windows can all run at once, in a session each.
                 if layout.window or step[0] is rows[0]:
                     complete(service.open(key := str(len(keys)), self._model, layout, given, state))

@@ -9,7 +9,7 @@ from gruserve.sessions.layout import Layout
 from gruserve.sessions.packing import NOTHING, Packing
 from gruserve.sessions.record import Session
 from gruserve.sessions.replay import ANSWERED, UNANSWERED, latest_replies
-from gruserve.sessions.steps import Reply, Step
+from gruserve.sessions.steps import Reply, Steps, pick
 
 # Above this, replies are dropped before they leave the replay window.
 MAX_REPLAY_BYTES = 2**20
@@ -22,7 +22,7 @@ class Group:
     model: Model
     layout: Layout
     packing: Packing
-    steps: Sequence[Step]
+    steps: Steps
     sessions: Sequence[Session]
     inputs: Sequence[bytes]
     digests: Sequence[bytes]
@@ -30,19 +30,22 @@ class Group:
 
     @property
     def seconds(self) -> float:
-        return self.model.seconds(len(self.steps), self.packing.most_frames)
+        return self.model.seconds(len(self.sessions), self.packing.most_frames)
 
     @property
     def runs(self) -> bool:
         """A window may not yet hold as many frames as the model needs."""
         return self.packing.frames >= self.layout.min_frames
 
-    def part(self, some: slice) -> "Group":
-        columns = self.steps[some], self.sessions[some], self.inputs[some], self.digests[some]
-        return Group(self.model, self.layout, self.packing, *columns)
+    def pick(self, indexes: Sequence[int]) -> "Group":
+        """The indexes rise."""
+        if len(indexes) == len(self.sessions):
+            return self
+        columns = pick(self.sessions, indexes), pick(self.inputs, indexes), pick(self.digests, indexes)
+        return Group(self.model, self.layout, self.packing, self.steps.pick(indexes), *columns)
 
     def batch(self) -> Batch:
-        layout, sessions, count = self.layout, self.sessions, len(self.steps)
+        layout, sessions, count = self.layout, self.sessions, len(self.sessions)
         feeds = self.packing.stack(self.inputs)
         # A lone step's fault is told as its sender sees it, without a batch axis.
         layout.check_values(feeds if count > 1 else self.packing.unpack(self.inputs[0]))
@@ -55,7 +58,7 @@ class Group:
 
     def apply(self, result: Result | None, now: float, replay_window: int) -> None:
         """Changes every session and fills in `replies`, or raises before changing any."""
-        layout, count = self.layout, len(self.steps)
+        layout, count = self.layout, len(self.sessions)
         packings, outputs, mark, states = [NOTHING] * count, [b""] * count, UNANSWERED, self.inputs
         if result is not None:
             layout.codec.finish(result, with_state=not layout.window)
@@ -63,8 +66,8 @@ class Group:
             if not layout.window:
                 states = layout.state.unstack(result.state, count)
         join, replies = b"".join, self.replies
-        columns = zip(self.steps, self.sessions, self.digests, states, packings, outputs, strict=False)
-        for (_, _, _, message, _), session, digest, state, packing, data in columns:
+        columns = zip(self.steps.messages, self.sessions, self.digests, states, packings, outputs)
+        for message, session, digest, state, packing, data in columns:
             if not message.pipelined:
                 session.older_replies = earlier = b""
             elif not session.step % replay_window:
@@ -76,4 +79,5 @@ class Group:
             session.step += 1
             session.state = state
             session.used_at = now
-            session.doubtful = False
+            if session.doubtful:
+                session.doubtful = False

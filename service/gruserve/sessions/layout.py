@@ -70,13 +70,13 @@ class Layout:
 
         Values that need no scaling may be left for `check_values`, which costs less for a whole batch.
         """
-        if isinstance(inputs, bytes):
-            return self._read_raw(inputs)
         if callable(inputs):
             read: tuple[Packing, bytes] = inputs(self, session)
             return read
-        data = self._pack_plainly(inputs)
-        return (packing, data) if (packing := self.raw_sizes.get(len(data))) else self.read_values(inputs)
+        data = inputs if type(inputs) is bytes else self._pack_plainly(inputs)
+        if (packing := self.raw_sizes.get(len(data))) is not None:
+            return packing, data
+        return self._read_raw(data) if data is inputs else self.read_values(inputs)
 
     def read_values(self, inputs: Any) -> tuple[Packing, bytes]:
         hint = "; inputs without a time axis come once, at creation" if self.given.tensors else ""
@@ -123,7 +123,7 @@ class Layout:
         except (TypeError, OverflowError, struct.error):
             return b""
         # struct takes true and false for 1 and 0, whose lowest bytes are zeros.
-        return b"" if b"\0\0" in data and bool in map(type, chain.from_iterable(frames)) else data
+        return b"" if data.find(b"\0\0") >= 0 and bool in map(type, chain.from_iterable(frames)) else data
 
     def _read(self, values: Mapping[str, Any]) -> dict[str, Array]:
         return {name: self.codec.read_unbatched(self._readers[name], value) for name, value in values.items()}

@@ -77,7 +77,7 @@ class Packing:
         records = np.empty(count, self._record)
         for name, axis in self._fields:
             records[name] = np.moveaxis(arrays[name], axis, 0) if axis else arrays[name]
-        rows: list[Any] = records.view(self._whole).tolist()
+        rows: list[Any] = np.ndarray(count, self._whole, records).tolist()
         return rows
 
 

@@ -1,10 +1,10 @@
 """Applies steps: each session's one at a time and in order, and those of different sessions in batches."""
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Sequence
 from contextlib import asynccontextmanager
-from itertools import chain, repeat
+from itertools import count, repeat
 from typing import Any
 
 from xxhash import xxh3_64_digest
@@ -15,7 +15,7 @@ from gruserve.errors import GruserveError, Overloaded, TooLarge
 from gruserve.sessions.group import Group
 from gruserve.sessions.record import Session
 from gruserve.sessions.replay import replay
-from gruserve.sessions.steps import Message, Outcome, Step
+from gruserve.sessions.steps import Message, Outcome, Steps
 from gruserve.sessions.stores.base import Store
 from gruserve.sessions.versions import Versions
 
@@ -33,13 +33,14 @@ class Stepper:
         self._versions = versions
         self._limits = versions.limits
         self._scheduler = scheduler
-        # A key is here while its session is being worked on, with whatever waits behind.
-        self._lines: dict[str, deque[Step | asyncio.Future[None]] | None] = {}
-        self._ready: list[Step] = []
+        # The keys whose sessions are being worked on, and for some of them, what waits behind.
+        self._busy: set[str] = set()
+        self._lines: defaultdict[str, deque[Steps | asyncio.Future[None]]] = defaultdict(deque)
+        self._ready: tuple[list[Any], ...] = ([], [], [], [], [])
         self._driving = False
-        self.stopping = False
+        self._max_depth = versions.limits.queue
         self.depth = 0
-        store.busy = self._lines.keys()
+        store.busy = self._busy
 
     def submit(
         self,
@@ -55,90 +56,103 @@ class Stepper:
         pipelined: whether earlier replies must be kept too, since they may not have arrived.
         final: whether a step ends its session, and so may be the retry of one that did.
         """
-        self._admit(count := len(keys))
-        message = Message(done, pipelined, final, [None] * count, count)
-        lines, ready = self._lines, self._ready
-        for step in zip(keys, numbers, inputs, repeat(message), range(count), strict=False):
-            if (key := step[0]) in lines:
-                self._wait(key, step)
-            else:
-                lines[key] = None
-                ready.append(step)
-        self._wake()
+        if self.depth + (size := len(keys)) > self._max_depth:
+            raise self._no_room()
+        self.depth += size
+        message = Message(done, pipelined, final, [None] * size, size)
+        self._queue(keys, numbers, inputs, (message,) * size, range(size))
 
     @asynccontextmanager
     async def turn(self, key: str) -> AsyncIterator[None]:
         """Has the session to itself, after the steps that came earlier."""
-        self._admit(1)
-        if key in self._lines:
-            called = asyncio.get_running_loop().create_future()
-            self._wait(key, called)
+        if self.depth >= self._max_depth:
+            raise self._no_room()
+        self.depth += 1
+        if key in self._busy:
+            self._lines[key].append(called := asyncio.get_running_loop().create_future())
             try:
                 await called
             except asyncio.CancelledError:
                 self.depth -= 1
                 if not called.cancelled():
-                    self._release(key)
+                    self._release([key])
                 raise
-        else:
-            self._lines[key] = None
+        self._busy.add(key)
         try:
             yield
         finally:
             self.depth -= 1
-            self._release(key)
+            self._release([key])
 
-    def _admit(self, count: int) -> None:
-        if self.stopping:
-            raise Overloaded("the server is stopping; try again shortly")
-        if self.depth + count > self._limits.queue:
-            raise Overloaded(f"the queue of steps is at its limit of {self._limits.queue}; try again shortly")
-        self.depth += count
+    def stop_admitting(self) -> None:
+        self._max_depth = 0
 
-    def _wait(self, key: str, waiter: Step | asyncio.Future[None]) -> None:
-        if (line := self._lines[key]) is None:
-            line = self._lines[key] = deque()
-        line.append(waiter)
+    def _no_room(self) -> Overloaded:
+        problem = f"the queue of steps is at its limit of {self._max_depth}"
+        return Overloaded(f"{problem if self._max_depth else 'the server is stopping'}; try again shortly")
 
-    def _release(self, key: str) -> None:
-        line = self._lines[key]
-        while line:
-            waiter = line.popleft()
-            if isinstance(waiter, tuple):
-                self._again(waiter)
-                return
-            if not waiter.cancelled():
-                waiter.set_result(None)
-                return
-        del self._lines[key]
+    def _queue(
+        self, keys: Sequence[str], numbers: Sequence[int], inputs: Sequence[Any], messages: Any, places: Sequence[int]
+    ) -> None:
+        if self._busy.isdisjoint(keys) and (len(keys) == 1 or len(set(keys)) == len(keys)):
+            self._busy.update(keys)
+            ready_keys, ready_numbers, ready_inputs, ready_messages, ready_places = self._ready
+            ready_keys += keys
+            ready_numbers += numbers
+            ready_inputs += inputs
+            ready_messages += messages
+            ready_places += places
+            if not self._driving:
+                self._driving = True
+                self._scheduler.spawn(self._drive())
+        elif len(keys) == 1:
+            self._lines[keys[0]].append(Steps(keys, numbers, inputs, messages, places))
+        else:
+            for key, number, data, message, place in zip(keys, numbers, inputs, messages, places):
+                self._queue([key], [number], [data], [message], [place])
 
-    def _again(self, step: Step) -> None:
-        self._ready.append(step)
-        self._wake()
+    def _again(self, steps: Steps) -> None:
+        self._busy.difference_update(steps.keys)
+        self._queue(*steps)
 
-    def _wake(self) -> None:
-        if self._ready and not self._driving:
-            self._driving = True
-            self._scheduler.spawn(self._drive())
+    def _take_ready(self, most: int) -> Steps:
+        columns, self._ready = self._ready, ([], [], [], [], [])
+        if len(columns[0]) > most:
+            for column, rest in zip(columns, self._ready):
+                column[:], rest[:] = column[:most], column[most:]
+        return Steps(*columns)
+
+    def _release(self, keys: Sequence[str]) -> None:
+        self._busy.difference_update(keys)
+        for key in keys if self._lines else ():
+            while key in self._lines and key not in self._busy:
+                waiter = self._lines[key].popleft()
+                if not self._lines[key]:
+                    del self._lines[key]
+                if isinstance(waiter, Steps):
+                    self._queue(*waiter)
+                elif not waiter.cancelled():
+                    self._busy.add(key)
+                    waiter.set_result(None)
 
     async def _drive(self) -> None:
         try:
-            while self._ready:
-                steps, self._ready = self._ready[:STEPS_PER_TURN], self._ready[STEPS_PER_TURN:]
-                await self._advance(steps)
-                if self._ready:
+            while self._ready[0]:
+                await self._advance(self._take_ready(STEPS_PER_TURN))
+                if self._ready[0]:
                     await asyncio.sleep(0)
         finally:
             self._driving = False
 
-    async def _advance(self, steps: list[Step]) -> None:
+    async def _advance(self, steps: Steps) -> None:
         try:
             self._store.require_writable()
-            found = await self._store.load([step[0] for step in steps])
+            found = await self._store.load(steps.keys)
         except Exception as error:
             # Those that queued meanwhile would only wait for the same failure.
-            waiting, self._ready = self._ready, []
-            self._fail(steps + waiting, error)
+            waiting = self._take_ready(self.depth)
+            self._fail(steps, error)
+            self._fail(waiting, error)
             return
         pending, applied, spent_s = self._sort(steps, found), [], 0.0
         while pending:
@@ -158,21 +172,21 @@ class Stepper:
         if applied:
             await self._commit(applied)
 
-    def _sort(self, steps: list[Step], found: Sequence[Any]) -> list[Group]:
+    def _sort(self, steps: Steps, sessions: Sequence[Any]) -> list[Group]:
         """Answers retries and refusals at once, and groups the rest.
 
-        This loop is most of what a step costs, so what it looked up for one step is first tried on the next.
+        This loop is much of what a step costs, so what it looked up for one step is first tried on the next.
         """
         lifetime, max_values = self._store.lifetime, self._limits.output_values
         idle_since = lifetime.clock() - lifetime.idle_timeout_s
-        groups: dict[Hashable, tuple[Any, Any, Any, list[Any]]] = {}
+        inputs, digests = list(steps.inputs), [b""] * len(sessions)
+        groups: dict[Hashable, tuple[Group, list[int]]] = {}
         layout: Any = None
-        name = version = window = shapes = last_alike = None
-        for step, session in zip(steps, found, strict=False):
-            key, number, data, message, _ = step
+        name = version = window = shapes = size = last_alike = None
+        for index, session, number, data, message in zip(count(), sessions, steps.numbers, inputs, steps.messages):
             try:
                 if type(session) is not Session or session.used_at <= idle_since or session.expired:
-                    lifetime.require_live(key, session, number if message.final else None)
+                    lifetime.require_live(steps.keys[index], session, number if message.final else None)
                 if (
                     session.version != version
                     or session.model != name
@@ -180,40 +194,44 @@ class Stepper:
                     or session.shapes != shapes
                 ):
                     if (loaded := self._versions.loaded(session.model, session.version)) is None:
-                        self._scheduler.spawn(self._fetch_version(step, session))
+                        self._scheduler.spawn(self._fetch_version(steps.pick([index]), session))
                         continue
-                    model, layout = loaded, self._versions.layout_for(loaded, session)
+                    model, layout, size = loaded, self._versions.layout_for(loaded, session), None
                     name, version, window, shapes = session.model, session.version, session.window, session.shapes
-                if type(data) is not bytes or (packing := layout.raw_sizes.get(len(data))) is None:
+                if type(data) is not bytes or len(data) != size:
                     packing, data = layout.read(data, session)
-                digest = xxh3_64_digest(data, packing.seed)
-                if window:
-                    packing, data = layout.slide(session.state, packing, data)
-                alike: Hashable = packing if layout.batches else key
-                if session.given:
-                    alike = alike, session.given[: layout.given.tag_size]
-                if alike is not last_alike:
-                    last_alike, values = alike, layout.reply_values(packing)
-                    members = groups.setdefault(alike, (model, layout, packing, []))[-1]
+                    seed, inputs[index] = packing.seed, data
+                    if window:
+                        packing, inputs[index] = layout.slide(session.state, packing, data)
+                    alike: Hashable = packing if layout.batches else index
+                    if layout.given.tensors:
+                        alike = alike, session.given[: layout.given.tag_size]
+                    if alike is not last_alike:
+                        last_alike, values = alike, layout.reply_values(packing)
+                        if alike not in groups:
+                            groups[alike] = Group(model, layout, packing, steps, sessions, inputs, digests), []
+                        members = groups[alike][1]
+                        size = len(data) if layout.raw_sizes.get(len(data)) is alike else None
+                digests[index] = xxh3_64_digest(data, seed)
                 # The limit holds for the whole message, or a small one could ask for any amount of memory.
                 message.values += values
                 if message.values > max_values:
                     problem = f"the message's replies would hold more than the limit of {max_values} numbers"
                     raise TooLarge(f"{problem}; send this step in another")
                 if number == session.step or (number == UNNUMBERED and not session.doubtful):
-                    members.append((step, session, data, digest))
+                    members.append(index)
                 else:
-                    layout.check_values(packing.unpack(data))
-                    self._finish([step], [replay(session, layout, number, digest)])
+                    layout.check_values(packing.unpack(inputs[index]))
+                    self._finish(steps.pick([index]), [replay(session, layout, number, digests[index])])
             except Exception as error:
-                self._fail([step], error)
-        return [Group(*kind, *zip(*members, strict=True)) for *kind, members in groups.values() if members]
+                self._fail(steps.pick([index]), error)
+        return [turn.pick(members) for turn, members in groups.values() if members]
 
-    async def _fetch_version(self, step: Step, session: Session) -> None:
+    async def _fetch_version(self, step: Steps, session: Session) -> None:
         try:
             await self._versions.fetch(session.model, session.version)
         except Exception as error:
-            self._fail([step], error)
+            self._fail(step, error)
         else:
             self._again(step)
 
@@ -229,45 +247,45 @@ class Stepper:
 
     def _narrow(self, group: Group, error: Exception) -> list[Group]:
         """Halving finds the steps at fault, and lets the others through."""
-        if middle := len(group.steps) // 2:
-            return [group.part(slice(middle)), group.part(slice(middle, None))]
+        every = range(len(group.sessions))
+        if middle := len(every) // 2:
+            return [group.pick(every[:middle]), group.pick(every[middle:])]
         self._fail(group.steps, error)
         return []
 
     async def _commit(self, groups: Sequence[Group]) -> None:
-        steps = list(chain.from_iterable([group.steps for group in groups]))
-        sessions = list(chain.from_iterable([group.sessions for group in groups]))
+        keys: list[str] = []
+        sessions: list[Session] = []
+        for group in groups:
+            keys += group.steps.keys
+            sessions += group.sessions
         try:
-            lost = await self._store.commit([step[0] for step in steps], sessions)
+            lost = await self._store.commit(keys, sessions)
         except Exception as error:
-            self._fail(steps, error)
+            for group in groups:
+                self._fail(group.steps, error)
             return
         for group in groups:
             if not lost:
                 self._finish(group.steps, group.replies)
                 continue
-            for step, reply in zip(group.steps, group.replies, strict=True):
-                key, _, _, message, _ = step
-                if key in lost:
-                    message.values -= group.layout.reply_values(group.packing)
+            for index, reply in enumerate(group.replies):
+                if (step := group.steps.pick([index])).keys[0] in lost:
+                    step.messages[0].values -= group.layout.reply_values(group.packing)
                     self._again(step)
                 else:
-                    self._finish([step], [reply])
+                    self._finish(step, [reply])
 
-    def _fail(self, steps: Sequence[Step], error: Exception) -> None:
+    def _fail(self, steps: Steps, error: Exception) -> None:
         if isinstance(error, GruserveError):
             # A traceback leads back to the steps, and that cycle would hold their bodies until the next collection.
             error.__traceback__ = error.__context__ = error.__cause__ = None
         self._finish(steps, repeat(error))
 
-    def _finish(self, steps: Sequence[Step], outcomes: Iterable[Outcome]) -> None:
-        lines = self._lines
-        self.depth -= len(steps)
-        for (key, _, _, message, place), outcome in zip(steps, outcomes, strict=False):
-            if lines[key]:
-                self._release(key)
-            else:
-                del lines[key]
+    def _finish(self, steps: Steps, outcomes: Iterable[Outcome]) -> None:
+        self.depth -= len(steps.keys)
+        self._release(steps.keys)
+        for message, place, outcome in zip(steps.messages, steps.places, outcomes):
             message.outcomes[place] = outcome
             message.left -= 1
             if not message.left:

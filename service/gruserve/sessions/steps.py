@@ -1,13 +1,16 @@
 """What goes into the stepper, and what comes out."""
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import msgspec
 
 from gruserve.bundle import Array
 from gruserve.sessions.layout import Layout
 from gruserve.sessions.packing import Packing
+
+T = TypeVar("T")
 
 
 class Reply(msgspec.Struct, gc=False):
@@ -25,7 +28,8 @@ class Reply(msgspec.Struct, gc=False):
 Outcome: TypeAlias = Reply | Exception
 
 
-class Message(msgspec.Struct):
+@dataclass(slots=True)
+class Message:
     """Steps that came together, and are answered together.
 
     left: how many have no outcome yet. values: how many numbers their replies hold so far.
@@ -39,5 +43,18 @@ class Message(msgspec.Struct):
     values: int = 0
 
 
-# A step's key, number and inputs, its message, and its place in that.
-Step: TypeAlias = tuple[str, int, Any, Message, int]
+class Steps(NamedTuple):
+    """As columns, from the door to the commit. A place is that of a step in its message."""
+
+    keys: Sequence[str]
+    numbers: Sequence[int]
+    inputs: Sequence[Any]
+    messages: Sequence[Message]
+    places: Sequence[int]
+
+    def pick(self, indexes: Sequence[int]) -> "Steps":
+        return Steps._make(pick(column, indexes) for column in self)
+
+
+def pick(column: Sequence[T], indexes: Sequence[int]) -> list[T]:
+    return [column[index] for index in indexes]

@@ -26,8 +26,7 @@ class MemoryStore(Store):
         return len(self._live)
 
     async def load(self, keys: Sequence[str]) -> list[Session | None]:
-        live, tombstones = self._live.get, self._tombstones.get
-        return [live(key) or tombstones(key) for key in keys]
+        return list(map(self._live.get, keys, map(self._tombstones.get, keys)))
 
     async def commit(self, keys: Sequence[str], sessions: Sequence[Session]) -> Container[str]:
         """Steps have changed the sessions themselves, so only their order is left to do."""
