@@ -51,7 +51,10 @@ ENTRYPOINT ["gruserve"]
 CMD ["serve"]
 
 FROM runtime AS gpu
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver in /usr/local/nvidia, and leaves it to the image to look there.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib \
+    PATH=$PATH:/usr/local/nvidia/bin
 COPY --from=gpu-packages /opt/gruserve /opt/gruserve
 COPY --from=package /opt/gruserve /opt/gruserve
 

@@ -11,4 +11,5 @@ configMapGenerator:
     literals:
       - GRUSERVE_DEVICE=cuda
 patches:
+  - path: scaling.yaml
   - path: server.yaml

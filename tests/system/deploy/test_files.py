@@ -41,7 +41,7 @@ def compose(folder, *files, settings=None):
     plugin = shutil.which("docker") and not subprocess.run(["docker", "compose"], capture_output=True).returncode
     command = ["docker", "compose"] if plugin else [program("docker-compose")]
     command += [f"--file={folder / file}" for file in files]
-    text = output_of(*command, "--profile=metrics", "config", "--format=json")
+    text = output_of(*command, "--profile=*", "config", "--format=json")
     return json.loads(text.replace(str(folder), str(DEPLOY)).replace(str(folder.parent), str(ROOT)))["services"]
 
 
@@ -94,12 +94,34 @@ def test_compose_files_are_valid_and_name_what_exists(tmp_path, overlays, target
     assert Path(server["build"]["context"], server["build"]["dockerfile"]) == ROOT / "Dockerfile"
     assert server["build"]["target"] == target and target in TARGETS
     mounts = [mount for service in services.values() for mount in service["volumes"] if mount["type"] == "bind"]
-    assert len(mounts) == 3
+    assert len(mounts) == 3 + len(overlays)
     assert all(Path(mount["source"]).exists() for mount in mounts), mounts
     assert published(services) == [("proxy", "127.0.0.1", "8000")]
-    assert server["deploy"]["replicas"] == 2
+    assert sum(service.get("deploy", {}).get("replicas", 0) for service in services.values()) == 2
     assert int(server["stop_grace_period"].removesuffix("s")) > DRAIN_S
     assert_are_settings(server["environment"])
+
+
+def test_each_replica_has_a_gpu_of_its_own_and_is_otherwise_the_same(tmp_path):
+    services = compose(tmp_path, "compose.yaml", "compose.gpu.yaml")
+    first, second = services["gruserve"], services["gruserve-gpu-1"]
+    for number, service in enumerate([first, second]):
+        deploy = service.pop("deploy")
+        [device] = deploy["resources"]["reservations"]["devices"]
+        assert (deploy["replicas"], device["device_ids"]) == (1, [str(number)])
+    assert second["networks"]["default"].pop("aliases") == ["gruserve"]
+    assert second.pop("networks").keys() == first.pop("networks").keys()
+    assert second == first | {"profiles": ["second-gpu"]}
+
+
+def test_the_gpu_image_looks_for_the_driver_where_gke_mounts_it():
+    stage = DOCKERFILE.partition("FROM runtime AS gpu")[2].partition("FROM")[0]
+    assert "/usr/local/nvidia/lib64" in re.search(r"LD_LIBRARY_PATH=(\S+)", stage)[1].split(":")
+
+
+def test_replicas_with_a_gpu_scale_on_a_metric_that_the_server_has(server):
+    [metric] = manifests("gpu")["HorizontalPodAutoscaler", "gruserve"]["spec"]["metrics"]
+    assert f"\n{metric['pods']['metric']['name']} " in server.ok("GET", "/metrics").decode()
 
 
 def test_an_env_file_sets_keys_models_port_and_other_settings(tmp_path):
