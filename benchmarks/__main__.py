@@ -14,7 +14,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 from benchmarks import report
 from benchmarks.measures import Bench, Sample
-from benchmarks.rows import GROUPS, MAIN_SIZE, ROWS, Measure, Row
+from benchmarks.rows import GPU_SIZE, GROUPS, MAIN_SIZE, Measure, Row, plan
 from benchmarks.servers import Launcher
 from benchmarks.workload import SIZES, Workload
 from gruserve.engine.device import Device, choose_device
@@ -28,7 +28,7 @@ MAX_ROUNDS_OF_OTHER_SIZES = 3
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=GROUPS, metavar="ROW", help=f"any of: {', '.join(GROUPS)}")
-    parser.add_argument("--sizes", nargs="+", choices=SIZES, help=f"default: all, or {MAIN_SIZE} with --rows")
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, help=f"with --rows: {MAIN_SIZE}, or {GPU_SIZE} for gpu")
     parser.add_argument("--device", default="cpu", help="cpu or cuda[:N], for every server")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.0, help="of load in each round, for each server")
@@ -64,7 +64,7 @@ def main() -> None:
     # The servers are in sessions of their own, and only our unwinding stops them.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        device = choose_device(arguments.device)
+        device = Device(choose_device(arguments.device).gpu)
     except Refusal as error:
         sys.exit(str(error))
     # The bare engine runs in this process, and must have what it has in the server.
@@ -73,10 +73,8 @@ def main() -> None:
     chart = arguments.output / "benchmarks.svg"
     chart.unlink(missing_ok=True)
     parts = [report.describe_run(device, arguments.seconds)]
-    for size in arguments.sizes or ([MAIN_SIZE] if arguments.rows else SIZES):
-        is_main = size == MAIN_SIZE
-        rows = [row for row in ROWS if (row.group in arguments.rows if arguments.rows else is_main or row.every_size)]
-        rounds = arguments.rounds if is_main else min(arguments.rounds, MAX_ROUNDS_OF_OTHER_SIZES)
+    for size, rows in plan(arguments.rows, arguments.sizes, device.gpu is not None).items():
+        rounds = arguments.rounds if size == MAIN_SIZE else min(arguments.rounds, MAX_ROUNDS_OF_OTHER_SIZES)
         results = take_samples(size, rows, device, rounds, arguments.seconds)
         print(table := report.table(results), end="\n\n", flush=True)
         if not chart.exists() and report.draw(results, chart):

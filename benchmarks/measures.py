@@ -15,7 +15,17 @@ import redis
 from benchmarks.environments import PROGRAMS, python_for, run_quietly
 from benchmarks.servers import HOST, Launcher, Server
 from benchmarks.traffic import JsonSteps, LongPrediction, ManySteps, SocketSteps, Traffic
-from benchmarks.workload import FRAMES, PERIOD, STREAMS, Workload, check, convert_command, keras_files
+from benchmarks.workload import (
+    BULK_ROWS,
+    FRAMES,
+    PERIOD,
+    PREDICT_FRAMES,
+    STREAMS,
+    Workload,
+    check,
+    convert_command,
+    keras_files,
+)
 from gruserve.bundle import open_bundle
 from gruserve.engine.device import CPU, Device, open_session
 from gruserve.engine.model import Model, load_model
@@ -64,6 +74,8 @@ class Bench:
         bundle = self.workload.bundle
         if name == "gruserve on Redis":
             return self.launcher.gruserve(bundle, "--store", f"redis://{HOST}:{self.server('Redis').port}")
+        if name == "gruserve on the CPU":
+            return self.launcher.gruserve(bundle, "--device", "cpu")
         if name.startswith("gruserve"):
             return self.launcher.gruserve(bundle)
         return self.launcher.peer(name, bundle / "model.onnx")
@@ -74,7 +86,9 @@ def served(bench: Bench, name: str, kind: type[Traffic], *arguments: int) -> Sam
     traffic.run_for(WARM_UP_SHARE * bench.seconds)
     cpu_us = traffic.run_for(bench.seconds)
     median_us, p99_us, worst_us = np.percentile(traffic.latencies_us(), [50, 99, 100])
-    return {"cpu_us": cpu_us, "median_us": median_us, "p99_us": p99_us, "worst_us": worst_us}
+    # Each lane always has one request in flight.
+    wall_us = traffic.latencies_us().sum() / len(traffic.lanes) / traffic.units_done()
+    return {"cpu_us": cpu_us, "wall_us": wall_us, "median_us": median_us, "p99_us": p99_us, "worst_us": worst_us}
 
 
 def bare_engine(bench: Bench, rows: int, frames: int) -> Sample:
@@ -92,6 +106,17 @@ def bare_engine(bench: Bench, rows: int, frames: int) -> Sample:
     steps = np.arange(len(outputs)) if frames == 1 else np.full(len(outputs), frames - 1)
     check("the bare engine", np.array(outputs), bench.workload.answers(sessions, steps[:, None]))
     return {"cpu_us": 1e6 * cpu_s / (rows * len(outputs))}
+
+
+def pytorch(bench: Bench) -> Sample:
+    """In a process of its own, so that its CUDA libraries and onnxruntime's never meet."""
+    workload, rows = bench.workload, np.arange(BULK_ROWS)
+    given, answered = workload.scratch / "pytorch-x.npy", workload.scratch / "pytorch-y.npy"
+    np.save(given, FRAMES[rows % STREAMS, :PREDICT_FRAMES])
+    arguments = workload.weights, given, answered, str(bench.device), str(bench.seconds)
+    median_s = float(run_quietly(sys.executable, PROGRAMS / "pytorch_gru.py", *arguments))
+    check("PyTorch", np.load(answered), workload.answers(rows, np.array(PREDICT_FRAMES - 1)))
+    return {"median_us": 1e6 * median_s}
 
 
 def on_redis(bench: Bench) -> Sample:

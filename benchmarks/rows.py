@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchmarks import measures
-from benchmarks.traffic import BinaryPredictions, JsonPredictions, JsonSteps, ManySteps, SocketSteps
-from benchmarks.workload import PREDICT_FRAMES
+from benchmarks.traffic import BinaryPredictions, BulkPredictions, JsonPredictions, JsonSteps, ManySteps, SocketSteps
+from benchmarks.workload import BULK_ROWS, PREDICT_FRAMES, SIZES
 
 MAIN_SIZE = "2x128"
+GPU_SIZE = "2x1024"
 UNITS = {"cpu_us": "CPU-µs", "us": "µs", "ms": "ms", "mb": "MB", "bytes": "bytes"}
 
 
@@ -145,5 +146,29 @@ def keras_rows() -> list[Row]:
     return [*rows, Row("convert", "Converting a Keras file", ours, keras, 1 / 5)]
 
 
+def gpu_rows() -> list[Row]:
+    """By the clock on the wall, since a server's CPU time leaves out its GPU's."""
+    bulk = served("gruserve", BulkPredictions, 1, name="median_us")
+    pytorch = Measure(measures.pytorch).figure("PyTorch's GRU", "median_us")
+    lanes = 1024 // ManySteps.units
+    steps, on_cpu = (served(name, ManySteps, lanes, name="wall_us") for name in ("gruserve", "gruserve on the CPU"))
+    return [
+        Row("gpu", f"Binary `/predict` of {BULK_ROWS} rows of {PREDICT_FRAMES} frames", bulk, pytorch, 1.3),
+        Row("gpu", "`WS /stream` step, among 1,024 sessions", steps, on_cpu, 1 / 5),
+    ]
+
+
 ROWS = [*step_rows(), *predict_rows(), *latency_rows(), *redis_rows(), *memory_rows(), *keras_rows()]
-GROUPS = list(dict.fromkeys(row.group for row in ROWS))
+GPU_ROWS = gpu_rows()
+GROUPS = list(dict.fromkeys(row.group for row in ROWS + GPU_ROWS))
+
+
+def plan(groups: list[str] | None, sizes: list[str] | None, has_gpu: bool) -> dict[str, list[Row]]:
+    """The rows to measure at each size."""
+    if groups is None:
+        every_size = [row for row in ROWS if row.every_size]
+        whole = dict.fromkeys(SIZES, every_size) | {MAIN_SIZE: ROWS, GPU_SIZE: GPU_ROWS}
+        return {size: whole[size] for size in sizes or SIZES if sizes or has_gpu or size != GPU_SIZE}
+    usual, for_gpu = ([row for row in rows if row.group in groups] for rows in (ROWS, GPU_ROWS))
+    chosen = dict.fromkeys(sizes, usual + for_gpu) if sizes else {MAIN_SIZE: usual, GPU_SIZE: for_gpu}
+    return {size: rows for size, rows in chosen.items() if rows}

@@ -73,8 +73,8 @@ class Launcher(contextlib.ExitStack):
 
     def gruserve(self, path: Path, *options: str) -> Server:
         port = _free_port()
-        command = [sys.executable, "-m", "gruserve", "serve", path, "--host", HOST, "--port", port, *options]
-        command += ["--device", "cpu" if self._gpu is None else f"cuda:{self._gpu}"]
+        command = [sys.executable, "-m", "gruserve", "serve", path, "--host", HOST, "--port", port]
+        command += ["--device", "cpu" if self._gpu is None else f"cuda:{self._gpu}", *options]
         command += ["--bundle-dir", self._scratch / "bundles", "--max-sessions", 200_000, "--idle-timeout", 7200]
         return self.enter_context(self._running("gruserve", port, command, {}, "/health/ready"))
 

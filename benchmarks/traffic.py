@@ -12,6 +12,7 @@ import orjson
 from benchmarks.driver import Lane, drive, frame, post
 from benchmarks.servers import Server
 from benchmarks.workload import (
+    BULK_ROWS,
     FEATURES,
     FRAMES,
     LONG_FRAMES,
@@ -177,14 +178,22 @@ class JsonPredictions(Traffic):
 
 class BinaryPredictions(JsonPredictions):
     def message(self, stream: int, frames: int) -> bytes:
-        header = json.dumps({"inputs": [1, frames, FEATURES]}).encode()
-        body = struct.pack("<I", len(header)) + header + FRAMES[stream, :frames].tobytes()
+        header = json.dumps({"inputs": [self.units, frames, FEATURES]}).encode()
+        rows = FRAMES[(stream + np.arange(self.units)) % STREAMS, :frames]
+        body = struct.pack("<I", len(header)) + header + rows.tobytes()
         return post("/predict", body, "application/octet-stream")
 
     def read(self, replies: list[bytes]) -> np.ndarray:
         return np.array(
             [np.frombuffer(reply, "<f4", offset=4 + int.from_bytes(reply[:4], "little")) for reply in replies]
         )
+
+
+class BulkPredictions(BinaryPredictions):
+    units = BULK_ROWS
+
+    def expected(self, lane: int, numbers: np.ndarray) -> np.ndarray:
+        return super().expected(lane, numbers[:, None] + np.arange(self.units)).reshape(len(numbers), -1)
 
 
 class LongPrediction(JsonPredictions):

@@ -8,10 +8,11 @@ import numpy as np
 
 from benchmarks.environments import CACHE, PROGRAMS, python_for, run_quietly, short_digest
 
-SIZES = {"2x128": "two GRU(128)", "1x32": "one GRU(32)", "2x512": "two GRU(512)"}
+SIZES = {"2x128": "two GRU(128)", "1x32": "one GRU(32)", "2x512": "two GRU(512)", "2x1024": "two GRU(1024)"}
 FEATURES = 32
 OUTPUTS = 8
 PREDICT_FRAMES = 100
+BULK_ROWS = 256
 LONG_FRAMES = 100_000
 TOLERANCE = 2e-5
 # Session s follows stream s % STREAMS, which repeats after PERIOD frames. Both are primes, so neighbours differ.
@@ -46,7 +47,8 @@ class Workload:
         self.size = size
         self.scratch = scratch
         self.checkpoint = keras_files() / f"{size}.keras"
-        with np.load(keras_files() / f"{size}.npz") as arrays:
+        self.weights = keras_files() / f"{size}.npz"
+        with np.load(self.weights) as arrays:
             *recurrent, self._kernel, self._bias = (array.astype("float64") for array in arrays.values())
         self._layers = [recurrent[start : start + 3] for start in range(0, len(recurrent), 3)]
         self._states = self._zeros(STREAMS)

@@ -6,7 +6,7 @@ from pathlib import Path
 import keras
 import numpy as np
 
-SIZES = {"1x32": [32], "2x128": [128, 128], "2x512": [512, 512]}
+SIZES = {"1x32": [32], "2x128": [128, 128], "2x512": [512, 512], "2x1024": [1024, 1024]}
 
 
 def stack(frames, units: list[int]):

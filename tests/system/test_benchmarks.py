@@ -6,7 +6,7 @@ import pytest
 pytest.importorskip("uvloop")
 
 from benchmarks.report import Results, publish, table
-from benchmarks.rows import ROWS
+from benchmarks.rows import GPU_ROWS, ROWS, plan
 from benchmarks.workload import check
 
 
@@ -21,6 +21,13 @@ def test_a_row_is_judged_by_the_ratio_of_medians():
 def test_a_wrong_reply_ends_the_run(got):
     with pytest.raises(AssertionError, match="mosec"):
         check("mosec", got, np.zeros((2, 8)))
+
+
+def test_the_gpus_rows_are_measured_on_a_gpu_or_by_name():
+    assert list(plan(None, None, has_gpu=False)) == ["2x128", "1x32", "2x512"]
+    assert plan(None, None, has_gpu=True)["2x1024"] == GPU_ROWS
+    assert plan(["gpu"], None, has_gpu=False) == {"2x1024": GPU_ROWS}
+    assert plan(["gpu"], ["1x32"], has_gpu=False) == {"1x32": GPU_ROWS}
 
 
 def test_publishing_replaces_only_the_results(tmp_path):
