@@ -28,11 +28,13 @@ class Embedding(Op, digest_name="Embedding"):
         return [TensorType(self.table.dtype.name, (*operands[0].shape, self.table.shape[1]))]
 
     def evaluate(self, *operands: Array) -> list[Array]:
-        return [self.table[operands[0].astype(np.int64)]]
+        if ((ids := operands[0].astype(np.int64)) < 0).any():
+            raise IndexError(f"id {ids.min()} is outside the table")
+        return [self.table[ids]]
 
     def lower(self, b: Lowering, *operands: Wire) -> list[str]:
         ids = b.cast(operands[0].name, np.int64)
-        # Gather counts a negative id from the end. Sent past the end instead, it fails.
+        # Gather counts a negative id from the end. Sent past the end instead, it is refused like any too large.
         ids = b.op("Where", b.op("Less", ids, b.constant(0, np.int64)), b.constant(len(self.table), np.int64), ids)
         return [b.op("Gather", b.constant(self.table), ids)]
 

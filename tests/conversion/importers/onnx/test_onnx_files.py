@@ -30,6 +30,12 @@ def test_a_batch_major_node_is_repaired(convert):
     assert_same(convert(model).chunked(x), [s[:, :, None], h.transpose(1, 0, 2)])
 
 
+def test_a_relu_rnn_is_not_said_to_run_on_cudnn(convert):
+    body = 'y = RNN<hidden_size=4, activations=["Relu"]>(x, W, R)'
+    (layer,) = convert(graph("float[T,N,3] x", "float y", body, W=(1, 4, 3), R=(1, 4, 4))).program.layers
+    assert layer.why_not_cudnn == "its activations are relu"
+
+
 def test_float64_runs_in_float64_and_streams(convert):
     model = graph("double[N,T,3] x", "double s", ENCODER, dtype=np.float64)
     w, r, b = (onnx.numpy_helper.to_array(tensor)[0] for tensor in model.graph.initializer[:3])

@@ -1,4 +1,7 @@
-"""Makes a graph fail on bad input where onnxruntime would give a plausible answer, or abort the process."""
+"""Puts bad input out of range where onnxruntime would give a plausible answer, or abort the process.
+
+The engine refuses what is out of range before a run, on any device. Without gruserve, onnxruntime does so on a CPU.
+"""
 
 from collections.abc import Sequence
 

@@ -33,12 +33,11 @@ def _why_not_cudnn(node: NodeProto, types: dict[str, int]) -> str | None:
     settings = attributes(node)
     activations = [name.lower() for name in settings.get("activations", [])]
     usual = USUAL_ACTIVATIONS[node.op_type]
-    allowed = [usual, usual * 2, []] + ([["relu"], ["relu"] * 2] if node.op_type == "RNN" else [])
     if types.get(node.input[1]) == TensorProto.DOUBLE:
         return "it computes in float64"
     if node.op_type == "GRU" and not settings.get("linear_before_reset"):
         return "it applies the reset gate before the matrix product (linear_before_reset=0)"
-    if activations not in allowed or "activation_alpha" in settings or "activation_beta" in settings:
+    if activations not in (usual, usual * 2, []) or "activation_alpha" in settings or "activation_beta" in settings:
         return f"its activations are {', '.join(activations) or 'given parameters'}"
     if "clip" in settings:
         return "it clips its gates"
