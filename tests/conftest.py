@@ -2,8 +2,10 @@ import os
 from importlib.util import find_spec
 
 import pytest
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
+from gruserve import convert_checkpoint
 from tests.support.servers import Redis, serving
 from tests.support.zoo import write_zoo
 
@@ -22,6 +24,21 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
     return write_zoo(tmp_path_factory.mktemp("zoo"))
+
+
+@pytest.fixture(scope="session")
+def bundle_of(tmp_path_factory):
+    """Converts each sample once for all of a run's processes. Leave its bundle as it is."""
+    own = tmp_path_factory.getbasetemp()
+    samples = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "samples"
+
+    def bundle_of(case):
+        with FileLock(samples / f"{case.name}.lock"):
+            if not (samples / case.name).exists():
+                convert_checkpoint(case.source, samples / case.name, **case.options)
+        return samples / case.name
+
+    return bundle_of
 
 
 @pytest.fixture(scope="session")

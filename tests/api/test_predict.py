@@ -189,7 +189,7 @@ def test_concurrent_requests_good_and_bad_each_get_their_own_answer(server):
 def test_long_work_is_sliced_without_changing_its_answer(server, monkeypatch, model):
     runs = []
     run = Model.run
-    monkeypatch.setattr(Model, "seconds", lambda self, rows, frames: rows * frames * batches.SLICE_S / 10)
+    monkeypatch.setattr(Model, "seconds", lambda self, rows, frames: rows * frames * self.costs.slice_s / 10)
     monkeypatch.setattr(Model, "run", lambda self, feeds: runs.append(1) or run(self, feeds))
     x = frames(70, 11)
     ids, gain = np.arange(770).reshape(70, 11) % 5, x[:, 0, :2].astype(float)

@@ -34,7 +34,7 @@ def run(request, bundle):
         signature = with_output(shape=("batch", "any", UNITS))
     if "paced" in request.param:
         signature = with_output(pace=Pace("count", 1, 1))
-    return BoundSession(open_session(graph(0), CPU), signature, "cpu", 0).run
+    return BoundSession(open_session(graph(0), CPU), signature, CPU).run
 
 
 def test_state_carries_a_stream_and_earlier_results_stay_intact(run):
@@ -55,14 +55,14 @@ def test_threads_do_not_disturb_each_other(run):
         np.testing.assert_allclose(y, evaluate(0, x), atol=2e-5)
 
 
-def test_bound_buffers_are_reused_unless_they_are_huge(monkeypatch):
-    monkeypatch.setattr("gruserve.engine.binding.MAX_KEPT_BYTES", 4096)
-    bound = BoundSession(open_session(graph(0), CPU), SIGNATURE, "cpu", 0)
+def test_bound_buffers_are_reused_unless_a_batch_is_too_large_to_pack(monkeypatch):
+    monkeypatch.setattr("gruserve.engine.binding.MAX_PACKED_BYTES", 4096)
+    bound = BoundSession(open_session(graph(0), CPU), SIGNATURE, CPU)
     kept = []
     for length in (1, 2, 1000, 3):
         y, _ = bound.run({"x": frames(1, length), "h": np.zeros((1, UNITS), "float32")})
         np.testing.assert_allclose(y, evaluate(0, frames(1, length)), atol=2e-5)
-        kept.append(dict(bound._buffers))
+        kept.append(dict(bound._own.buffers))
     assert len(kept[0]) == 2
     assert kept == [kept[0]] * 4
 
@@ -87,6 +87,9 @@ def test_a_failing_run_is_bad_input_and_logs_nothing(bundle, capfd):
         (MemoryError(), "overloaded"),
         (RuntimeError("CUDA failure 2: out of memory ; GPU=0"), "overloaded"),
         (RuntimeError("CUDNN failure 5000: CUDNN_STATUS_EXECUTION_FAILED"), "internal"),
+        (RuntimeError("CUDNN_FE failure 8: HEURISTIC_QUERY_FAILED ; GPU=0"), "internal"),
+        (RuntimeError("OP not supported by CUDNN Frontend: no plan"), "internal"),
+        (RuntimeError("Failed to initialize CUDNN Frontend: no engine"), "internal"),
     ],
 )
 def test_the_machines_faults_are_not_blamed_on_the_caller(error, code):

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 
 from gruserve import convert_checkpoint
 from gruserve.bundle import open_bundle
@@ -83,6 +84,15 @@ def keras_cases():
     cases = [Case(file.parent.name) for file in sorted(CHECKPOINTS.glob("*/case.json"))]
     usable = [case for case in cases if case.info["family"] == "keras" and "refusal_names" not in case.info]
     return [case for case in usable if "text" not in case.name]
+
+
+def convertible_cases():
+    """As parameters of a test, marked with the extra that each needs."""
+    for file in sorted(CHECKPOINTS.glob("*/case.json")):
+        case = Case(file.parent.name)
+        if "refusal_names" not in case.info:
+            marks = {"tensorflow": pytest.mark.tensorflow, "torch": pytest.mark.torch}.get(case.info["family"], ())
+            yield pytest.param(case, id=case.name, marks=marks)
 
 
 def random_plans(rng, rows, frames):

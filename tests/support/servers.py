@@ -183,7 +183,7 @@ def serving(*paths, **options):
 @contextmanager
 def serving_apart(*arguments, log, env=None):
     """`gruserve serve` itself. The client has the `process`."""
-    command = [sys.executable, "-m", "gruserve", "serve", *map(str, arguments), "--port", "0", "--device", "cpu"]
+    command = [sys.executable, "-m", "gruserve", "serve", "--device", "cpu", *map(str, arguments), "--port", "0"]
     variables = os.environ | {"GRUSERVE_BUNDLE_DIR": str(log.parent / "bundles")} | (env or {})
     with log.open("wb") as file, subprocess.Popen(command, stderr=file, env=variables) as process:
 

@@ -8,16 +8,18 @@ from urllib.parse import urlsplit
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from gruserve import fatal
 from gruserve.api.context import Context
 from gruserve.api.problems import problem_of, response_to
-from gruserve.errors import ForbiddenOrigin, GruserveError, Unauthorized
+from gruserve.errors import ForbiddenOrigin, GruserveError, Overloaded, Unauthorized
 from gruserve.settings import Settings
 
 OWNER = "gruserve.owner"
 NOBODY = "-/"
 KEY_SUBPROTOCOL = "bearer."
 OPEN_PATHS = ("/", "/docs", "/favicon.ico")
-OPEN_PREFIXES = ("/health/", "/v2/health/", "/static/", "/docs/")
+HEALTH_PREFIXES = ("/health/", "/v2/health/")
+OPEN_PREFIXES = (*HEALTH_PREFIXES, "/static/", "/docs/")
 
 
 class Guard:
@@ -109,6 +111,8 @@ class GuardMiddleware:
 
     def _admit(self, scope: Scope) -> None:
         path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
+        if fatal.happened.is_set() and path.startswith(HEALTH_PREFIXES):
+            raise Overloaded("this server has a fault that only a restart cures; its log has the cause")
         if scope["type"] == "http" and (path in OPEN_PATHS or path.startswith(OPEN_PREFIXES)):
             return
         scope[OWNER] = self._guard.admit(by_name(scope["headers"]), scope.get("subprotocols", ()))

@@ -57,7 +57,8 @@ class Runs:
         return _joined(rows, [tensor.batch_axis for tensor in self.signature.outputs])
 
     def _rows(self, inputs: list[Array]) -> int:
-        return int(inputs[0].shape[self.signature.inputs[0].batch_axis or 0])
+        axes = zip(inputs, (tensor.batch_axis for tensor in self.signature.inputs), strict=True)
+        return next((x.shape[axis] for x, axis in axes if axis is not None), 1)
 
     def _zeros(self, inputs: list[Array]) -> list[Array]:
         return list(zero_state(self.signature, self._rows(inputs)).values()) if self.signature.state else []

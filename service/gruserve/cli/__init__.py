@@ -11,6 +11,7 @@ COMMANDS = {
     "serve": "serve checkpoints, bundles, or folders of them",
     "convert": "convert a checkpoint to a bundle",
     "inspect": "describe a checkpoint or a bundle",
+    "check": "check models on this machine's GPU and CPU, and time them",
     "predict": "score a CSV file, with no server",
 }
 INTERRUPTED = 130
@@ -31,10 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     arguments = build_parser(only=words[:1]).parse_args(words)
     try:
-        import_module(f"gruserve.cli.{arguments.command}").run(arguments)
+        return import_module(f"gruserve.cli.{arguments.command}").run(arguments) or 0
     except GruserveError as error:
         print(f"gruserve: {error}", file=sys.stderr)
         return REFUSED
     except KeyboardInterrupt:
         return INTERRUPTED
-    return 0

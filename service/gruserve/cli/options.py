@@ -14,7 +14,13 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
     repeated("--inputs", metavar="TENSOR", help="where a foreign graph starts; may be repeated")
     repeated("--outputs", metavar="TENSOR", help="where it ends; may be repeated")
     repeated("--state", type=_pair, metavar="IN=OUT", help="a graph's own state; may be repeated")
-    add("--allow-code", action="store_true", help="let a model.toml name Python files, which are then run")
+    add_allow_code(parser)
+
+
+def add_allow_code(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--allow-code", action="store_true", help="let a model.toml name Python files, which are then run"
+    )
 
 
 def reading_options(arguments: argparse.Namespace) -> dict[str, Any]:

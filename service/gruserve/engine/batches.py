@@ -13,8 +13,6 @@ from gruserve.bundle import Array, Signature, Tensor
 if TYPE_CHECKING:  # The process that parses large bodies has no use for onnxruntime.
     from gruserve.engine.model import Model
 
-SLICE_S = 0.025
-ROWS_PER_TIME_SLICE = 64
 # With fewer rows, most of a run goes into reading the weights.
 MIN_ROWS = 8
 
@@ -74,9 +72,9 @@ def run_together(model: Model, batches: Sequence[Batch]) -> list[Result | Except
 
 def run_in_slices(model: Model, batch: Batch) -> Generator[None, None, Result]:
     """Yields after each slice, so that the caller can give other work a turn."""
-    signature = model.signature
+    signature, costs = model.signature, model.costs
     by_time = _can_slice_time(signature, batch)
-    count = ROWS_PER_TIME_SLICE if by_time else max(MIN_ROWS, int(SLICE_S / model.seconds(1, batch.frames)))
+    count = costs.slice_rows if by_time else max(MIN_ROWS, int(costs.slice_s / model.seconds(1, batch.frames)))
     if not signature.batches or count >= batch.rows:
         return (yield from _run_along_time(model, batch)) if by_time else run(model, batch)
     results = []
@@ -161,7 +159,7 @@ def _can_slice_time(signature: Signature, batch: Batch) -> bool:
 
 def _run_along_time(model: Model, batch: Batch) -> Generator[None, None, Result]:
     signature = model.signature
-    count = max(1, int(batch.frames * SLICE_S / model.seconds(batch.rows, batch.frames)))
+    count = max(1, int(batch.frames * model.costs.slice_s / model.seconds(batch.rows, batch.frames)))
     result = Result({}, {tensor.name: batch.feeds[tensor.name] for tensor in signature.state})
     pieces: dict[Tensor, list[Any]] = {tensor: [] for tensor in signature.outputs if tensor.time_axis is not None}
     for start in range(0, batch.frames, count):

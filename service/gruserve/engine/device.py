@@ -8,6 +8,7 @@ import os
 import re
 import sys
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -19,13 +20,15 @@ CPU_PROVIDER = "CPUExecutionProvider"
 CUDA_PROVIDER = "CUDAExecutionProvider"
 INSTALL_LIBRARIES = 'in a checkout of gruserve, run: pip install ".[gpu]"'
 FATAL_ONLY = 4
+FUSED_OPS = frozenset({"GRU", "LSTM", "RNN"})
+RECURRENT_OPS = FUSED_OPS | {"Scan", "Loop"}
 
 log = logging.getLogger("gruserve.engine")
 
 
 @dataclass(frozen=True)
 class Device:
-    """`required` is false for a GPU that `auto` took: a model that fails there may then run on the CPU, and says so."""
+    """`required` is false for a GPU that `auto` took: a model that fails or is slower there then runs on the CPU."""
 
     gpu: int | None = None
     required: bool = True
@@ -40,6 +43,11 @@ class Device:
         # The default search benchmarks every convolution again for each new batch size and length.
         cuda = {"device_id": str(self.gpu), "use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
         return [(CUDA_PROVIDER, cuda), (CPU_PROVIDER, {})]
+
+    def select(self) -> None:
+        """A thread starts on GPU 0, and a copy that it made there would leave a context of hundreds of megabytes."""
+        if self.gpu is not None:
+            _load_runtime().cudaSetDevice(self.gpu)
 
 
 CPU = Device()
@@ -133,7 +141,15 @@ def _load_driver() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
+@cache
+def _load_runtime() -> ctypes.CDLL:
+    major = ort.cuda_version.partition(".")[0]
+    return ctypes.CDLL(f"cudart64_{major}.dll" if sys.platform == "win32" else f"libcudart.so.{major}")
+
+
 def _try_out(device: Device) -> None:
+    # The provider's warnings would go to standard error, in a format of their own.
+    ort.set_default_logger_severity(FATAL_ONLY)
     # preload_dlls prints its failures instead of raising them.
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         ort.preload_dlls()
@@ -143,17 +159,19 @@ def _try_out(device: Device) -> None:
         if missing := re.findall(r"Failed to load (\S+):", printed.getvalue()):
             raise Refusal(f"CUDA libraries are missing ({', '.join(missing)}); {INSTALL_LIBRARIES}") from error
         raise Refusal(
-            f"a trial GRU failed ({error}); check that the driver supports CUDA {ort.cuda_version} and the GPU has "
-            f"free memory, and, for the matching libraries, {INSTALL_LIBRARIES}"
+            f"a trial GRU failed ({error}); check that the driver supports CUDA {ort.cuda_version}, that docs/gpu.md "
+            f"lists the GPU and it has free memory, and, for the matching libraries, {INSTALL_LIBRARIES}"
         ) from error
 
 
 def _one_gru() -> bytes:
+    """The GRU tries cuDNN. The Tanh tries onnxruntime's own kernels, which are built for fewer cards."""
     import onnx.parser
 
     model = onnx.parser.parse_model("""
         <ir_version: 8, opset_import: ["": 17]>
-        trial (float[1, 1, 1] frames) => (float[1, 1, 1, 1] states) <float[1, 3, 1] weights = {0.1, 0.2, 0.3}> {
+        trial (float[1, 1, 1] frames) => (float[1, 1, 1, 1] outputs) <float[1, 3, 1] weights = {0.1, 0.2, 0.3}> {
             states = GRU <hidden_size = 1, linear_before_reset = 1> (frames, weights, weights)
+            outputs = Tanh(states)
         }""")
     return bytes(model.SerializeToString())

@@ -1,23 +1,20 @@
 """A bundle that has been loaded on a device, and has given the right answers there."""
 
 import logging
-import time
 from pathlib import Path
 
+from gruserve import fatal
 from gruserve.bundle import Array, Bundle, open_bundle
 from gruserve.bundle.consistency import check_manifest
 from gruserve.bundle.laws import zero_state
+from gruserve.engine.costs import estimate_on_cpu, measure_on_gpu, resized, time_run
 from gruserve.engine.cpus import allowed_cpus
 from gruserve.engine.device import CPU, Device
 from gruserve.engine.probes import Probe, read_probe, replay
 from gruserve.engine.runner import Runner, brief, explain_failure, open_runner
-from gruserve.errors import BadInput, Refusal
+from gruserve.errors import BadInput, Overloaded, Refusal
 
-CALL_S = {"onnx": 20e-6, "savedmodel": 1e-3}
-FRAME_S = {"onnx": 0.5e-6, "savedmodel": 100e-6}
-WEIGHT_S = 3e-11
-# Reading the weights for a frame costs as much as multiplying this many rows by them.
-WEIGHT_READ_ROWS = 2
+TRIAL_ROWS = 32
 
 log = logging.getLogger("gruserve.engine")
 
@@ -35,10 +32,11 @@ class Model:
         self.placement = runner.placement
         self._run = runner.run
         self._input_names = [tensor.name for tensor in self.signature.inputs]
-        self._call_s = CALL_S[self.manifest.runtime]
-        self._frame_s = FRAME_S[self.manifest.runtime]
-        self._row_frame_s = WEIGHT_S * self.manifest.weights_per_frame
-        self._calibrate(probe)
+        self.probe = probe
+        if runner.device.gpu is None:
+            self.costs = estimate_on_cpu(runner.run, probe, self.manifest)
+        else:
+            self.costs = measure_on_gpu(runner.run, probe, self.signature)
 
     def run(self, feeds: dict[str, Array]) -> list[Array]:
         """From the tensors of `signature.takes` to those of `signature.gives`, in that order. Values are trusted."""
@@ -50,30 +48,42 @@ class Model:
                 )
         try:
             return self._run(feeds)
+        except BadInput:
+            raise
         except Exception as error:  # The runtimes' errors share no other base.
+            if self.device != str(CPU):
+                self._check_gpu()
             raise explain_failure(self.name, error) from error
 
     def zero_state(self, rows: int) -> dict[str, Array]:
         return zero_state(self.signature, rows)
 
     def seconds(self, rows: int, frames: int) -> float:
-        """A rough estimate of how long a run takes on one CPU."""
-        return self._call_s + frames * (self._frame_s + (rows + WEIGHT_READ_ROWS) * self._row_frame_s)
+        """A rough estimate of how long a run takes."""
+        return self.costs.seconds(rows, frames)
 
-    def _calibrate(self, probe: Probe) -> None:
-        """Weights understate the work of a convolution, a scan or an inner sequence; the probes' CPU time shows it."""
-        start_s = time.thread_time()
-        self._run(probe.feeds)
-        # Halved, because a second run is still a cold one.
-        unexplained_s = (time.thread_time() - start_s) / 2 - self.seconds(probe.rows, probe.frames)
-        self._row_frame_s += max(0.0, unexplained_s) / (probe.frames * (probe.rows + WEIGHT_READ_ROWS))
+    def time(self, rows: int, frames: int) -> float:
+        """How many seconds a run of this size takes now. A length that the model fixes stays as it is."""
+        return time_run(self.run, self.probe, resized(self.probe, self.signature, rows, frames))
+
+    def _check_gpu(self) -> None:
+        """Some of CUDA's errors last until the process ends. Their codes don't say which, but the probes do."""
+        try:
+            self._run(self.probe.feeds)
+        except Exception as error:
+            if not isinstance(explain_failure(self.name, error), Overloaded):
+                fatal.stop_server(f"{self.device} has failed for good: {brief(error)}")
+                raise Overloaded(f"{self.device} has failed until a restart; nothing was applied") from error
 
 
 def load_model(name: str, folder: Path, device: Device = CPU, cpus: int | None = None) -> Model:
     bundle = open_bundle(folder)
     cpus = cpus or allowed_cpus()
     try:
-        return _load(name, bundle, device, cpus)
+        model = _load(name, bundle, device, cpus)
+        if device.required or model.device == str(CPU):
+            return model
+        return quicker_of(model, _load(name, bundle, CPU, cpus))
     except Refusal:
         raise
     except Exception as error:  # A damaged file fails in NumPy, zipfile or a runtime, each in its own way.
@@ -87,6 +97,20 @@ def load_model(name: str, folder: Path, device: Device = CPU, cpus: int | None =
         return model
 
 
+def quicker_of(on_gpu: Model, on_cpu: Model) -> Model:
+    """By a trial that lies between a step and a prediction."""
+    rows, frames = TRIAL_ROWS, on_gpu.probe.frames
+    gpu_s, cpu_s = on_gpu.time(rows, frames), on_cpu.time(rows, frames)
+    if gpu_s <= cpu_s:
+        return on_gpu
+    log.warning(
+        "model %r stays on the CPU, since it is slower on %s: %d rows of %d frames took %.3g ms there, against %.3g ms",
+        *(on_gpu.name, on_gpu.device, rows, frames, 1e3 * gpu_s, 1e3 * cpu_s),
+        extra={"model": on_gpu.name},
+    )
+    return on_cpu
+
+
 def _load(name: str, bundle: Bundle, device: Device, cpus: int) -> Model:
     check_manifest(bundle.manifest)
     probe = read_probe(bundle)
@@ -94,6 +118,6 @@ def _load(name: str, bundle: Bundle, device: Device, cpus: int) -> Model:
     replay(probe, runner.run, bundle.manifest.signature, bundle.manifest.tolerance)
     left_behind = [layer for layer, place in runner.placement.items() if place != str(device)]
     if left_behind or runner.device != device:
-        part = ", ".join(left_behind) or "its graph"
+        part = ", ".join(left_behind) if runner.device == device else "its graph"
         log.warning("model %r runs %s on the CPU, not on %s", name, part, device, extra={"model": name})
     return Model(name, bundle, runner, probe)

@@ -9,8 +9,7 @@ import pytest
 
 import gruserve
 from gruserve.bundle import open_bundle
-from tests.support.paths import CHECKPOINTS
-from tests.support.running import Case, assert_close
+from tests.support.running import Case, assert_close, convertible_cases
 from tests.system.release.surface import SNAPSHOTS, SURFACES
 
 STORED = Path(__file__).parent / "stored"
@@ -22,18 +21,9 @@ def test_the_interface_is_the_recorded_one(name):
     assert SURFACES[name]() == json.loads((SNAPSHOTS / f"{name}.json").read_text())
 
 
-def convertible_cases():
-    for file in sorted(CHECKPOINTS.glob("*/case.json")):
-        case = Case(file.parent.name)
-        if "refusal_names" not in case.info:
-            marks = {"tensorflow": pytest.mark.tensorflow, "torch": pytest.mark.torch}.get(case.info["family"], ())
-            yield pytest.param(case, id=case.name, marks=marks)
-
-
 @pytest.mark.parametrize("case", list(convertible_cases()))
-def test_a_checkpoint_keeps_its_version_its_tensor_names_and_its_state(case, tmp_path):
-    gruserve.convert_checkpoint(case.source, tmp_path, **case.options)
-    manifest = open_bundle(tmp_path).manifest
+def test_a_checkpoint_keeps_its_version_its_tensor_names_and_its_state(case, bundle_of):
+    manifest = open_bundle(bundle_of(case)).manifest
     signature = manifest.signature
     assert {
         "version": manifest.version,
