@@ -64,6 +64,13 @@ def test_ids_that_are_computed_from_an_input_are_held_to_their_table(lookups, bo
     assert verdicts == [False, True, True, False, False]
 
 
+def test_ids_may_come_from_a_node_whose_body_reads_other_values(lookups):
+    branch = "g() => (int64[B,T] same, float[B,T,3] other) { same = Identity(ids) other = Neg(doubled) }"
+    choice = f"picked, spare = If<then_branch={branch}, else_branch={branch}>(always)"
+    found = lookups(COLUMN + f"doubled = Add(x, x) always = Less(first, one) {choice} y = Gather(E, picked)")
+    assert [passes(found, x=with_id(value)) for value in (8, 9)] == [True, False]
+
+
 def test_a_table_of_positions_bounds_the_length(lookups):
     found = lookups("shape = Shape(x) n = Gather(shape, one) places = Range(first, n, one) y = Gather(E, places)")
     assert [passes(found, x=with_id(0, frames)) for frames in (9, 10)] == [True, False]

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from gruserve.bundle import Array, Signature
 from gruserve.bundle.laws import Run
@@ -78,9 +79,16 @@ class Lookups:
 
     def _cut(self, model: ModelProto, flow: "_Flow") -> bytes:
         """A graph with the same inputs, which gives the table's shape and the ids of each lookup."""
-        wanted = [pair for each in self._lookups for pair in (("Shape", each.table), ("Identity", each.ids))]
-        ends = [helper.make_node(op, [name], [f"gruserve/lookup/{at}"]) for at, (op, name) in enumerate(wanted)]
-        _, needed = flow.ancestry(name for _, name in wanted)
+        ends = []
+        for at, each in enumerate(self._lookups):
+            shape, ids = [f"gruserve/lookup/{at}/shape"], [f"gruserve/lookup/{at}/ids"]
+            if each.table in flow.tables:  # Its weights would be held a second time.
+                dims = numpy_helper.from_array(np.array(flow.tables[each.table], np.int64))
+                ends.append(helper.make_node("Constant", [], shape, value=dims))
+            else:
+                ends.append(helper.make_node("Shape", [each.table], shape))
+            ends.append(helper.make_node("Identity", [each.ids], ids))
+        _, needed = flow.ancestry(name for end in ends for name in end.input)
         graph = helper.make_graph(
             [node for node in model.graph.node if needed.intersection(node.output)] + ends,
             "lookups",
@@ -89,7 +97,17 @@ class Lookups:
             [tensor for tensor in model.graph.initializer if tensor.name in needed],
         )
         cut = ModelProto(graph=graph, ir_version=model.ir_version, opset_import=model.opset_import)
+        cut.functions.extend(model.functions)
         return bytes(cut.SerializeToString())
+
+
+def _all_operands(node: NodeProto) -> Iterator[str]:
+    """With whatever its bodies read, since it can't run without that."""
+    yield from node.input
+    for body in (setting.g for setting in node.attribute if setting.HasField("g")):
+        yield from (value.name for value in body.output)
+        for inner in body.node:
+            yield from _all_operands(inner)
 
 
 class _Flow:
@@ -98,14 +116,14 @@ class _Flow:
     def __init__(self, graph: GraphProto, signature: Signature) -> None:
         self.nodes = list(_flattened(graph))
         self._inputs = {tensor.name: tensor for tensor in signature.inputs + signature.state}
-        self._tables = {tensor.name: tensor.dims for tensor in graph.initializer}
+        self.tables = {tensor.name: tensor.dims for tensor in graph.initializer}
         self._makers = defaultdict(list)
         for node in self.nodes:
             for name in node.output:
                 self._makers[name].append(node)
 
     def ancestry(
-        self, names: Iterable[str], operands: Callable[[NodeProto], Iterable[str]] = lambda node: node.input
+        self, names: Iterable[str], operands: Callable[[NodeProto], Iterable[str]] = _all_operands
     ) -> tuple[set[str], set[str]]:
         """The operators and the names that are met on the way back from `names`."""
         ops, met, pending = set(), set(), list(names)
@@ -125,7 +143,7 @@ class _Flow:
         axis = next((setting.i for setting in node.attribute if setting.name in ("axis", "batch_dims")), 0)
         ops, met = self.ancestry([ids], _operands_with_values)
         inputs = [tensor for name, tensor in self._inputs.items() if name in met and tensor.dtype != "bool"]
-        size = self._tables[table][axis] if table in self._tables and node.op_type == "Gather" else 0
+        size = self.tables[table][axis] if table in self.tables and node.op_type == "Gather" else 0
         if inputs and ops <= COPYING | {"Where"} and all(0 < (t.vocabulary or 0) <= size for t in inputs):
             return None
         is_fixed = self._inputs.keys().isdisjoint(self.ancestry([table])[1])
