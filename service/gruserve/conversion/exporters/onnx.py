@@ -4,19 +4,19 @@ from pathlib import Path
 
 from msgspec import structs
 
-from gruserve.bundle import CUDA_GRAPH, ONNX_GRAPH, Axis, Layer, Pace, Signature, Tensor, next_name
+from gruserve.bundle import CUDA_GRAPH, ONNX_GRAPH, Axis, Layer, Signature, Tensor
 from gruserve.conversion.exporters.onnx_file import write_onnx
 from gruserve.conversion.graph.canonical import CanonicalModel
 from gruserve.conversion.graph.core import Graph, Node, Value
 from gruserve.conversion.graph.digest import arrays_in, digest
-from gruserve.conversion.graph.frames import progress, streamed
-from gruserve.conversion.graph.lowering import LooksAhead, Lowering, Wire
+from gruserve.conversion.graph.lowering import LooksAhead, Lowering
 from gruserve.conversion.graph.program import Program
 from gruserve.conversion.graph.shapes import BATCH, Length, is_timed
 from gruserve.conversion.ops.distributed import Distributed
 from gruserve.conversion.ops.embedding import Embedding
 from gruserve.conversion.ops.recurrent.cell import Cell
 from gruserve.conversion.ops.recurrent.op import Recurrent
+from gruserve.conversion.ops.streaming import lower, pace_of
 
 
 def to_program(model: CanonicalModel) -> Program:
@@ -76,41 +76,9 @@ def _why_not_streaming(model: CanonicalModel) -> str | None:
     return None
 
 
-def _check_causal(graph: Graph) -> None:
-    """A summary of the stream so far changes with every frame, so no frame may be made from one."""
-    summaries: set[Value] = set()
-    for node in graph.nodes:
-        timed = any(operand.type.time_axes for operand in node.operands)
-        for value in node.outputs:
-            if value.type.time_axes and summaries.intersection(node.operands):
-                raise LooksAhead(f"layer {node.layer!r} makes each frame from a summary of the whole sequence")
-            if len(value.type.time_axes) > 1:
-                raise LooksAhead(f"layer {node.layer!r} relates every frame to every other")
-            if not value.type.time_axes and (timed or summaries.intersection(node.operands)):
-                summaries.add(value)
-    if any(len(value.type.time_axes) > 1 for value in graph.inputs.values()):
-        raise LooksAhead("an input has two time axes")
-
-
 def _lower(graph: Graph, *, streams: bool, for_cuda: bool = False) -> Lowering:
     b = Lowering([*graph.inputs, *graph.outputs], streams=streams, for_cuda=for_cuda)
-    for name, value in graph.inputs.items():
-        for axis in value.type.time_axes:
-            dim = value.shape[axis]
-            assert isinstance(dim, Length)
-            b.timed_inputs.setdefault(dim.sources[0], Wire(name, value.type))
-    try:
-        results = dict(zip(graph.outputs, graph.lower(b, list(graph.inputs)), strict=True))
-    except LooksAhead as reason:
-        raise LooksAhead(f"layer {b.layer!r} {reason}") from None
-    if streams:
-        _check_causal(graph)
-    for name, value in graph.outputs.items():
-        for axis, dim in enumerate(value.shape):
-            if (length := streamed(b, dim)) and not length.is_whole:
-                results[name] = b.op("Slice", results[name], b.ints(0), progress(b, length).longest, b.ints(axis))
-    for name, x in (results | {next_name(state): x for state, x in b.carried.items()}).items():
-        b.node("Identity", [x], [name])
+    lower(graph, b, "layer {!r}".format)
     return b
 
 
@@ -141,9 +109,4 @@ def _input(model: CanonicalModel, name: str, value: Value, lengths: set[Length])
 
 
 def _output(b: Lowering, name: str, value: Value) -> Tensor:
-    tensor = _tensor(name, value)
-    for dim in value.shape:
-        if (length := streamed(b, dim)) and not length.is_whole:
-            counter, _ = b.counters[length.sources[0]]
-            return structs.replace(tensor, pace=Pace(counter, length.first, length.stride))
-    return tensor
+    return structs.replace(_tensor(name, value), pace=pace_of(b, value))

@@ -35,7 +35,10 @@ class Op(Digested, ABC):
     """
 
     keeps_values: ClassVar[bool] = False
-    """Whether the op only moves the values of its one operand about."""
+    """Whether the op only moves the values of its first operand about."""
+
+    reads_values: ClassVar[bool] = True
+    """False if no frame's answer can depend on other frames through the op, as when it only measures a shape."""
 
     @abstractmethod
     def infer(self, *operands: Any, **_: Any) -> list[TensorType]: ...
@@ -61,12 +64,29 @@ class Op(Digested, ABC):
         return None
 
     def apply(self, *operands: Value) -> list[Value]:
-        node = Node(self, operands)
-        node.outputs = [Value(found, node) for found in self.infer(*(operand.type for operand in operands))]
+        return self.giving(self.infer(*(operand.type for operand in operands)), *operands)
+
+    def giving(self, types: Sequence[TensorType], *operands: Value, layer: str = "") -> list[Value]:
+        """For a caller that knows the types of the results."""
+        node = Node(self, operands, layer=layer)
+        node.outputs = [Value(found, node) for found in types]
         return node.outputs
 
     def __call__(self, *operands: Value) -> Value:
         return self.apply(*operands)[0]
+
+
+class StreamingOp(Op):
+    """Made only to be lowered with state. It is in no version, and its source is what it is checked against."""
+
+    def infer(self, *operands: Any, **_: Any) -> list[TensorType]:
+        raise TypeError(f"{type(self).__name__} is given the types of its results")
+
+    def evaluate(self, *operands: Any, **_: Any) -> list[Array]:
+        raise TypeError(f"{type(self).__name__} is only lowered")
+
+    def to_keras(self, keras: Any, *operands: Any, **_: Any) -> list[Any]:
+        raise TypeError(f"{type(self).__name__} is only lowered")
 
 
 @dataclass(eq=False, repr=False)
@@ -75,6 +95,11 @@ class Node:
     operands: tuple[Value, ...]
     outputs: list[Value] = field(default_factory=list)
     layer: str = ""
+
+    def summaries(self, known: set[Value]) -> list[Value]:
+        """The outputs that stand for all the frames so far, and so change with each new one."""
+        from_frames = any(operand.type.time_axes or operand in known for operand in self.operands)
+        return [value for value in self.outputs if from_frames and self.op.reads_values and not value.type.time_axes]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

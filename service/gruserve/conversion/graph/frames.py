@@ -35,7 +35,7 @@ def progress(b: Lowering, length: Length) -> Progress:
     if length not in b.progress:
         before, after = (_total(b, length, seen) for seen in _counter(b, length))
         count = b.op("Sub", after, before)
-        longest = b.op("ReduceMax", count, b.ints(0), keepdims=0)
+        longest = b.reduce("ReduceMax", count, 0)
         b.progress[length] = Progress(before, count, longest, b.op("Max", longest, b.ints(1)))
     found: Progress = b.progress[length]
     return found
@@ -61,25 +61,36 @@ def first_index(b: Lowering, source: Length, result: Length, start: int, stride:
     return b.op("Sub", position, progress(b, source).before)
 
 
-def with_history(b: Lowering, x: Wire, result: Length, span: int, stride: int, padding: int) -> str:
-    """The frames on which a valid window gives this call's results. `padding` zeros stand before the stream."""
-    require_frames_second(x)
-    source = x.type.shape[1]
+def with_history(
+    b: Lowering, x: Wire, result: Length, span: int, stride: int, padding: int, name: str | None = None
+) -> str:
+    """The frames on which a valid window gives this call's results. `padding` zeros stand before the stream.
+
+    name: that of the state, if it is not to be named after the layer.
+    """
+    if x.type.shape[0] is not BATCH or len(x.type.time_axes) != 1:
+        raise LooksAhead("has its time axis in a place where it can't keep history")
+    (axis,), rank = x.type.time_axes, x.type.rank
+    source = x.type.shape[axis]
     assert isinstance(source, Length)
     kept = span - 1
     frames = x.name
+
+    def taken(indices: str) -> str:
+        return b.move_axis(take_frames(b, b.move_axis(frames, rank, axis, 1), indices), rank, 1, axis)
+
     if kept:
-        history = b.state("history", x.type.dtype, (kept, *x.type.shape[2:]))
-        frames = b.op("Concat", history, x.name, axis=1)
+        shape = x.type.with_dim(axis, kept).shape[1:]
+        history = b.state(name or "history", x.type.dtype, shape, owner="" if name else None)
+        frames = b.op("Concat", history, x.name, axis=axis)
         if source.is_whole:
-            b.carry(history, b.slice(frames, 1, -kept))
+            b.carry(history, b.slice(frames, axis, -kept))
         else:
-            b.carry(history, take_frames(b, frames, b.op("Add", progress(b, source).count, b.ints(*range(kept)))))
+            b.carry(history, taken(b.op("Add", progress(b, source).count, b.ints(*range(kept)))))
     if result == source:
         return frames
     needed = b.op("Add", b.op("Mul", progress(b, result).size, b.ints(stride)), b.ints(span - stride))
-    offset = first_index(b, source, result, kept - padding, stride)
-    return take_frames(b, frames, b.op("Add", offset, b.arange(needed)))
+    return taken(b.op("Add", first_index(b, source, result, kept - padding, stride), b.arange(needed)))
 
 
 def _counter(b: Lowering, length: Length) -> tuple[str, str]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from onnx import GraphProto
 
 from gruserve.bundle import Array, Tensor, next_name
-from gruserve.conversion.graph.shapes import Dim, Length, TensorType
+from gruserve.conversion.graph.shapes import BATCH, Dim, Length, TensorType
 from gruserve.conversion.onnx.builder import Builder
 
 OPSET = 18
@@ -30,8 +30,8 @@ class Wire:
 class Lowering(Builder):
     """`streams`: whether ops keep state between calls. `for_cuda`: whether only what cuDNN runs may be fused."""
 
-    def __init__(self, taken: Sequence[str], *, streams: bool, for_cuda: bool = False) -> None:
-        super().__init__(GraphProto(), OPSET, set(taken))
+    def __init__(self, taken: Iterable[str], *, streams: bool, for_cuda: bool = False, opset: int = OPSET) -> None:
+        super().__init__(GraphProto(), opset, set(taken))
         self.streams = streams
         self.for_cuda = for_cuda
         self.layer = ""
@@ -49,7 +49,12 @@ class Lowering(Builder):
         return self.name(f"{self.layer}/{hint}")
 
     def size(self, x: str, axis: int) -> str:
-        return self.op("Shape", x, start=axis, end=axis + 1)
+        return self.op("Shape", x, start=axis, end=axis + 1) if self.opset >= 15 else super().size(x, axis)
+
+    def rows(self) -> str:
+        """The size of the batch, as int64 [1]."""
+        given = next(iter(self.timed_inputs.values()))
+        return self.size(given.name, given.type.shape.index(BATCH))
 
     def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> str:
         """Stays an array until the file is written, and belongs to the outermost graph."""
@@ -65,7 +70,8 @@ class Lowering(Builder):
         sizes = [dim for dim in shape if isinstance(dim, int)]
         if len(sizes) < len(shape):
             raise LooksAhead("would need a state of no fixed size")
-        stem = name = re.sub(r"\W+", "_", f"{owner or self.layer}_{role}", flags=re.ASCII).lstrip("_")
+        owner = self.layer if owner is None else owner
+        stem = name = re.sub(r"\W+", "_", f"{owner}_{role}", flags=re.ASCII).lstrip("_")
         while {name, next_name(name)} & self._taken:
             self._uses[stem] += 1
             name = f"{stem}_{self._uses[stem] + 1}"

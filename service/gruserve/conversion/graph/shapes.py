@@ -101,6 +101,11 @@ def is_timed(dim: Dim) -> bool:
     return isinstance(dim, Length) and dim.timed and not dim.recipe
 
 
+def clock_of(dim: Dim) -> int:
+    """The number that inputs of one length share."""
+    return dim.sources[0][0] if isinstance(dim, Length) else 0
+
+
 def within_row(dim: Dim) -> int | Length:
     if dim is BATCH:
         raise Unsupported("it works across the rows of a batch, so one request would change another's answer")

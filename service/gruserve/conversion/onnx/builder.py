@@ -86,6 +86,11 @@ class Builder:
     def unsqueeze(self, x: str, *axes: int) -> str:
         return self._with_axes("Unsqueeze", x, axes)
 
+    def reduce(self, op: str, x: str, axis: int, keepdims: bool = False) -> str:
+        if self.opset >= (13 if op == "ReduceSum" else 18):
+            return self.op(op, x, self.ints(axis), keepdims=int(keepdims))
+        return self.op(op, x, axes=[axis], keepdims=int(keepdims))
+
     def pick(self, x: str, index: int | list[int], axis: int = 0) -> str:
         return self.op("Gather", x, self.constant(index, np.int64), axis=axis)
 
@@ -102,6 +107,12 @@ class Builder:
     def arange(self, size: str) -> str:
         """0, 1, ... below `size`, an int64 [1]."""
         return self.op("Range", self.constant(0), self.squeeze(size, 0), self.constant(1))
+
+    def windows(self, x: str, axis: int, span: int, stride: int) -> str:
+        """Makes two axes of one: each window that fits, and the places in it."""
+        end = self.squeeze(self.op("Sub", self.size(x, axis), self.ints(span - 1)), 0)
+        starts = self.unsqueeze(self.op("Range", self.constant(0), end, self.constant(stride)), 1)
+        return self.op("Gather", x, self.op("Add", starts, self.ints(*range(span))), axis=axis)
 
     def zeros(self, dtype: DTypeLike, *sizes: int | str) -> str:
         return self.op("Expand", self.constant(0, dtype), self.shape(*sizes))

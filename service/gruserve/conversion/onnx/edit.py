@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -10,6 +10,8 @@ from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
 FUSED = ("GRU", "LSTM", "RNN")
 END = 2**63 - 1
+
+Proto = TypeVar("Proto", ModelProto, NodeProto)
 
 
 def opset_of(model: ModelProto) -> int:
@@ -129,7 +131,7 @@ def declare(name: str, dtype: DTypeLike, shape: Sequence[int | str | None] | Non
     return helper.make_tensor_value_info(name, element_type(dtype), shape)
 
 
-def copy_of(model: ModelProto) -> ModelProto:
-    copy = ModelProto()
-    copy.CopyFrom(model)
+def copy_of(original: Proto) -> Proto:
+    copy = type(original)()
+    copy.CopyFrom(original)
     return copy

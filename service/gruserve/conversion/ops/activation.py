@@ -130,7 +130,7 @@ class Softmax(Op, digest_name="Softmax"):
 
     def lower(self, b: Lowering, x: Wire) -> list[str]:
         if streamed(b, x.type.shape[self.axis]):
-            raise LooksAhead("takes a softmax over all frames")
+            raise LooksAhead("takes a softmax over all frames, and its weights are not only summed over them")
         return [b.op("LogSoftmax" if self.log else "Softmax", x.name, axis=self.axis)]
 
     def to_keras(self, keras: Any, x: Any) -> list[Any]:

@@ -36,9 +36,9 @@ class Reduce(Op, digest_name="Reduce"):
             return [self._lower_running(b, x, length)]
         if self.function in ("sum", "mean") and isinstance(x.type.shape[self.axis], Length):
             # A float32 sum over many frames drifts.
-            wide = b.op(_ONNX[self.function], b.cast(x.name, "float64"), b.ints(self.axis), keepdims=0)
+            wide = b.reduce(_ONNX[self.function], b.cast(x.name, "float64"), self.axis)
             return [b.cast(wide, x.type.dtype)]
-        return [b.op(_ONNX[self.function], x.name, b.ints(self.axis), keepdims=0)]
+        return [b.reduce(_ONNX[self.function], x.name, self.axis)]
 
     def _lower_running(self, b: Lowering, x: Wire, length: Length) -> str:
         """Before its first frame, a stream's value is zero."""
@@ -53,7 +53,7 @@ class Reduce(Op, digest_name="Reduce"):
             real = b.unsqueeze(real, *(axis for axis in range(1, x.type.rank) if axis != self.axis))
             # Repeating the first frame changes no extreme.
             frames = b.op("Where", real, frames, b.constant(0, dtype) if adds else b.slice(frames, self.axis, 0, 1))
-        here = b.op(_ONNX["sum" if adds else self.function], frames, b.ints(self.axis), keepdims=0)
+        here = b.reduce(_ONNX["sum" if adds else self.function], frames, self.axis)
         if self.function == "sum":
             return b.cast(b.carry(state, b.op("Add", state, here)), result.dtype)
 

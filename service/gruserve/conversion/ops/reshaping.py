@@ -176,6 +176,17 @@ def move_axis(x: Value, source: int, target: int) -> Value:
     return x if order == sorted(order) else Transpose(tuple(order))(x)
 
 
+def frames_second(op: Op, *operands: Value) -> Value:
+    """Applies an op on [batch, time, ...] to operands that have those axes elsewhere. The result keeps their order."""
+    shape, (time,) = operands[0].shape, operands[0].type.time_axes
+    if BATCH not in shape:
+        raise LooksAhead("works across frames on a tensor whose rows are not those of the batch")
+    order = sorted(range(len(shape)), key=lambda axis: (shape[axis] is not BATCH, axis != time))
+    y = op(*(x if order == sorted(order) else Transpose(tuple(order))(x) for x in operands))
+    order = order if y.rank == len(order) else [order[0], *order[2:]]
+    return y if order == sorted(order) else Transpose(tuple(np.argsort(order).tolist()))(y)
+
+
 def expand_dims(x: Value, axis: int) -> Value:
     return ExpandDims(normalize_axis(axis, x.rank + 1))(x)
 

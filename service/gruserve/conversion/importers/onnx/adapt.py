@@ -24,6 +24,7 @@ from gruserve.conversion.importers.onnx.guards import guard_lookups, guard_recur
 from gruserve.conversion.importers.onnx.layers import name_nodes_after_layers
 from gruserve.conversion.importers.onnx.pairs import likely_pairs, pair_state
 from gruserve.conversion.importers.onnx.ports import (
+    ANY,
     BATCH,
     TIME,
     count_lookup_weights,
@@ -34,7 +35,7 @@ from gruserve.conversion.importers.onnx.ports import (
 )
 from gruserve.conversion.importers.onnx.repairs import Opened, open_graph
 from gruserve.conversion.importers.onnx.sandbox import Failed, NeverEnds, Sandbox
-from gruserve.conversion.importers.onnx.state import DoesNotStream, Stateful, lift_state
+from gruserve.conversion.importers.onnx.streams import DoesNotStream, Stateful, with_state
 from gruserve.conversion.importers.request import Imported, Request
 from gruserve.conversion.importers.user_code import blamed_on
 from gruserve.conversion.onnx import edit
@@ -134,13 +135,25 @@ def _adapt(request: Request, export: Export | None, sandbox: Sandbox) -> Importe
     warnings = export.warnings if export else ()
     if fitted.why_not_batching:
         warnings += (f"requests can't be batched, and each runs alone: {fitted.why_not_batching}",)
+    warnings += tuple(_freed_warning(fitted, clock, frames) for clock, frames in fitted.freed_lengths.items())
     origin = export.origin if export else Origin("ONNX", opened.producer)
     return Imported(origin, program, [_reference(source.name, run, fitted)], warnings)
 
 
+def _freed_warning(fitted: Fitted, clock: str, frames: int) -> str:
+    name = next(port.name for port in fitted.inputs if clock in port.dims)
+    way_out = f"send {frames} frames to /predict"
+    if len(fitted.clocks) == 1 and not any(ANY in port.tensor().shape for port in fitted.inputs):
+        way_out += f", and put `window = {frames}` in model.toml for sessions"
+    return (
+        f"the input {name!r} was exported at {frames} frames, and now takes any number. An exporter may have folded "
+        f"away what relied on that length, such as x[:, -{frames}:]; if the model has such a step, {way_out}"
+    )
+
+
 def _with_lifted_state(runner: GraphRunner, fitted: Fitted) -> tuple[Fitted, Stateful, str | None]:
     try:
-        return fitted, lift_state(runner, fitted), None
+        return *with_state(runner, fitted), None
     except DoesNotStream as error:
         why = str(error)
     if likely := likely_pairs(fitted):

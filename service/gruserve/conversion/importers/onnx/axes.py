@@ -1,6 +1,7 @@
 """Finds sizes at which a graph runs, and from one run, which input axes are its rows and its frames."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
@@ -10,35 +11,65 @@ from onnx import ModelProto, TensorProto, numpy_helper
 
 from gruserve.conversion.importers.onnx.flow import Flow, Place
 from gruserve.conversion.importers.onnx.graph_runner import GraphRunner
-from gruserve.conversion.importers.onnx.ports import ANY, BATCH, TIME, Port, Sizes, Values, draw
+from gruserve.conversion.importers.onnx.ports import (
+    ANY,
+    BATCH,
+    MAX_PROBE_ELEMENTS,
+    TIME,
+    Port,
+    Sizes,
+    Values,
+    draw,
+    with_sizes,
+)
 from gruserve.conversion.importers.onnx.sandbox import Failed
 from gruserve.errors import Refusal
 
 _USUAL_SIZES = (7, 1, 64)
 _MOST_SIZES = 10
 _LONGEST = 4096
+_SEVERAL = 3
+# Rows and lengths that the usual windows and hops of audio divide.
+_RAW_SAMPLES = ((2, 1920), (1, 1920), (2, 19200), (1, 19200))
 
 
 def first_run(runner: GraphRunner, model: ModelProto, ports: Sequence[Port]) -> Flow:
-    """An axis that is declared free may still work only at the size of the exporter's example."""
-    failure = None
+    """An axis that is declared free may still work only at the size of the exporter's example.
+
+    The run is long enough for each recurrent node to get several frames, if the graph takes such a length.
+    """
+    failures: list[Failed] = []
     tried = set()
-    for leading, others in _sizes_to_try(model):
-        sized = tuple(_with_sizes(port, leading, others) for port in ports)
-        if sized not in tried:
-            tried.add(sized)
-            feeds = draw(sized, {}, Values.ONES)
-            try:
-                runner.run(model, feeds)
-                return runner.follow(model, feeds)
-            except Failed as error:
-                failure = failure or error
-    raise Refusal(f"onnxruntime can't run it ({failure}); export it again, or cut it with --inputs and --outputs")
+
+    def first_of(sizes: Iterable[tuple[int, int]]) -> tuple[Flow, int, int] | None:
+        for leading, others in sizes:
+            sized = tuple(with_sizes(ports, {p.name: (leading, *[others] * len(p.dims))[: len(p.dims)] for p in ports}))
+            if sized not in tried and all(
+                math.prod(port.shape({})) <= MAX_PROBE_ELEMENTS or not tried for port in sized
+            ):
+                tried.add(sized)
+                feeds = draw(sized, {}, Values.ONES)
+                try:
+                    runner.run(model, feeds)
+                    return runner.follow(model, feeds), leading, others
+                except Failed as error:
+                    failures.append(error)
+        return None
+
+    if not (found := first_of(_sizes_to_try(model))):
+        raise Refusal(
+            f"onnxruntime can't run it ({failures[0]}); export it again, or cut it with --inputs and --outputs"
+        )
+    flow, leading, others = found
+    if _fewest_frames(flow) < _SEVERAL:
+        for sizes in (leading, 7 * others), (7 * leading, others), (7 * leading, 7 * others):
+            if (longer := first_of([sizes])) and _fewest_frames(longer[0]) > _fewest_frames(flow):
+                return longer[0]
+    return flow
 
 
-def _with_sizes(port: Port, leading: int, others: int) -> Port:
-    sizes = (dim if isinstance(dim, int) else others if axis else leading for axis, dim in enumerate(port.dims))
-    return replace(port, dims=tuple(sizes))
+def _fewest_frames(flow: Flow) -> int:
+    return min((flow.shape(recurrence.sequences[0])[0] for _, recurrence in flow.recurrences), default=_SEVERAL)
 
 
 def _sizes_to_try(model: ModelProto) -> Iterator[tuple[int, int]]:
@@ -51,6 +82,7 @@ def _sizes_to_try(model: ModelProto) -> Iterator[tuple[int, int]]:
     sizes = list(dict.fromkeys([*_USUAL_SIZES, *(size for size in found if 0 < size <= _LONGEST)]))[:_MOST_SIZES]
     yield from ((size, size) for size in sizes)
     yield from product(sizes, sizes)
+    yield from _RAW_SAMPLES
 
 
 def name_axes(flow: Flow, declared: Sequence[Port]) -> tuple[list[Port], Sizes]:

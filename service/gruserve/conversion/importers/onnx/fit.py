@@ -9,6 +9,7 @@ from onnx import ModelProto
 from gruserve.bundle import Array
 from gruserve.conversion.importers.onnx.axes import choose_values, first_run, name_axes, places_of
 from gruserve.conversion.importers.onnx.flow import Flow, Use
+from gruserve.conversion.importers.onnx.framing import with_plain_framing
 from gruserve.conversion.importers.onnx.free_sizes import with_free_sizes
 from gruserve.conversion.importers.onnx.graph_runner import GraphRunner, agree, taking
 from gruserve.conversion.importers.onnx.ports import ANY, BATCH, TIME, Port, Sizes, Values, refuse_dtype
@@ -17,7 +18,7 @@ from gruserve.conversion.importers.onnx.wrap import Along, scanned
 from gruserve.conversion.onnx.edit import title
 
 _ROWS = 5
-_POOL_ROWS = ("Reduce", "Softmax", "LogSoftmax", "DynamicQuantizeLinear", "CumSum", "MatMul", "Gemm")
+_POOL_ROWS = ("Reduce", "Softmax", "LogSoftmax", "DynamicQuantizeLinear", "CumSum", "MatMul", "Gemm", "Einsum")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Fitted:
 
     frame_axes: where frames run in the inputs whose length stays fixed.
     any_length: whether it takes every length from `min_frames` on, not only multiples or those up to a limit.
+    freed_lengths: the one length that the file took on each clock that now takes any, with nothing to check it against.
     """
 
     model: ModelProto
@@ -39,6 +41,7 @@ class Fitted:
     why_not_batching: str | None = None
     row_by_row: bool = False
     any_length: bool = True
+    freed_lengths: Sizes = field(default_factory=dict)
 
     @property
     def clocks(self) -> list[str]:
@@ -58,6 +61,14 @@ class Fitted:
 def fit(runner: GraphRunner, model: ModelProto, declared: Sequence[Port], free_time: bool = True) -> Fitted:
     """free_time: whether a length that the file fixes may be freed."""
     flow = first_run(runner, model, declared)
+    if free_time and (framed := with_plain_framing(runner, model, declared, flow)):
+        fitted = _fit(runner, framed[0], declared, framed[1], free_time)
+        # The source may take only whole numbers of frames.
+        return replace(fitted, by_habit=fitted.by_habit | set(fitted.clocks))
+    return _fit(runner, model, declared, flow, free_time)
+
+
+def _fit(runner: GraphRunner, model: ModelProto, declared: Sequence[Port], flow: Flow, free_time: bool) -> Fitted:
     ports, sizes = name_axes(flow, declared)
     runner.values = choose_values(runner, model, ports, sizes)
     pairs = [pair for old, new in zip(declared, ports, strict=True) for pair in zip(old.dims, new.dims, strict=True)]
@@ -80,7 +91,9 @@ def fit(runner: GraphRunner, model: ModelProto, declared: Sequence[Port], free_t
         options.append(freed if runner.judge else replace(freed, by_habit=freed.by_habit | stuck))
     best = min(options, key=lambda each: (bool(each.why_fixed_length), bool(each.why_not_batching)))
     explained = best.why_fixed_length and options[-1].why_fixed_length
-    return fitter.finish(replace(best, why_fixed_length=explained or best.why_fixed_length))
+    freed_lengths = {clock: best.sizes[clock] for clock in best.clocks if clock in best.by_habit}
+    why_fixed = explained or best.why_fixed_length
+    return fitter.finish(replace(best, why_fixed_length=why_fixed, freed_lengths=freed_lengths))
 
 
 @dataclass(frozen=True)

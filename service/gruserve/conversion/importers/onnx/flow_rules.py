@@ -47,6 +47,31 @@ class NodeRun:
             self.settings.get(setting, [] if seen is None or seen.value is None else seen.value.ravel().tolist())
         )
 
+    @property
+    def slices(self) -> dict[int, tuple[int, int, int]]:
+        """A Slice's start, end and step on each axis that it names."""
+        starts, ends = self.numbers("starts", 1), self.numbers("ends", 2)
+        axes, steps = self.numbers("axes", 3) or range(len(starts)), self.numbers("steps", 4) or [1] * len(starts)
+        bounds = zip(starts, ends, steps, strict=True)
+        return {axis % len(self.before): each for axis, each in zip(axes, bounds, strict=True)}
+
+    @property
+    def reduced_axes(self) -> list[int]:
+        op, rank = self.node.op_type, len(self.before)
+        axes = [self.axis(0)] if op.startswith("Arg") else self.numbers("axes", 1)
+        everything = () if self.settings.get("noop_with_empty_axes") else range(2 * op.startswith("Global"), rank)
+        return sorted({axis % rank for axis in axes or everything})
+
+    @property
+    def subscripts(self) -> tuple[list[str], str]:
+        """An Einsum's letters for each operand and for the result."""
+        taken, result = self.settings["equation"].replace(" ", "").split("->")
+        dots = "".join(map(str, range(len(self.after) - len(result.replace("...", "")))))
+        terms = taken.replace("...", dots).split(",")
+        if any(len(set(term)) != len(self.flow.shape(x)) for term, x in zip(terms, self.node.input, strict=True)):
+            raise ValueError("it takes a diagonal, or broadcasts")
+        return terms, result.replace("...", dots)
+
     def note(self, use: Use, *tracks: Track) -> None:
         self.flow.note(self.node, use, *tracks)
 
@@ -180,10 +205,19 @@ def _matmul(run: NodeRun) -> list[Track]:
     return _broadcast(flow, stacks, run.after[: len(run.after) - len(inner)]) + inner
 
 
+def _einsum(run: NodeRun) -> list[Track]:
+    terms, result = run.subscripts
+    met: dict[str, list[Track]] = {}
+    for term, name in zip(terms, run.node.input, strict=True):
+        for letter, track in zip(term, run.flow.of(name), strict=True):
+            met.setdefault(letter, []).append(track)
+    tracks = {letter: run.flow.align(each) for letter, each in met.items()}
+    run.note(Use.MIXES, *(track for letter, track in tracks.items() if letter not in result))
+    return [tracks[letter] for letter in result]
+
+
 def _reduce(run: NodeRun) -> list[Track]:
-    axes = [run.axis(0)] if run.node.op_type.startswith("Arg") else run.numbers("axes", 1)
-    everything = () if run.settings.get("noop_with_empty_axes") else range(len(run.before))
-    gone = {axis % len(run.before) for axis in axes or everything}
+    gone = run.reduced_axes
     run.note(Use.MIXES, *(run.first[axis] for axis in gone))
     kept = run.settings.get("keepdims", 1)
     return [() if axis in gone else track for axis, track in enumerate(run.first) if kept or axis not in gone]
@@ -215,6 +249,8 @@ def _gather(run: NodeRun) -> list[Track]:
             picked = [flow.align([run.first[axis], picked[0]])]
     elif math.prod(flow.shape(indices)) == 1:
         run.note(_one_element(flow.trace[indices].fill, run.before[axis], constant), run.first[axis])
+    elif flow.trace[indices].hop and not constant:
+        picked = [run.resized(axis, Use.MIXES), ()]
     else:
         run.note(Use.TIES if constant else Use.MIXES, run.first[axis])
         if len(picked) == 1:
@@ -223,12 +259,9 @@ def _gather(run: NodeRun) -> list[Track]:
 
 
 def _slice(run: NodeRun) -> list[Track]:
-    starts, ends, tracks = run.numbers("starts", 1), run.numbers("ends", 2), run.first
-    axes, steps = run.numbers("axes", 3) or range(len(starts)), run.numbers("steps", 4) or [1] * len(starts)
-    constant = run.flow.sized.isdisjoint(run.node.input[1:])
+    tracks, constant = run.first, run.flow.sized.isdisjoint(run.node.input[1:])
     by_data = not run.flow.data.isdisjoint(run.node.input[1:])
-    for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
-        axis %= len(tracks)
+    for axis, (start, end, step) in run.slices.items():
         length, open_end = run.before[axis], abs(end) >= _TO_THE_END or not constant
         if run.after[axis] == length and open_end and not by_data and (start == 0 or step < 0 or not constant):
             if step < 0:
@@ -252,16 +285,28 @@ def _changed_axes(use: Use) -> Callable[[NodeRun], list[Track]]:
 def _window(run: NodeRun) -> list[Track]:
     op, tracks = run.node.op_type, run.first
     weights = run.flow.shape(slot(run.node.input, 1))[2:]
-    kernel = run.settings.get("kernel_shape") or weights or run.before[2:]
+    kernel = run.settings.get("kernel_shape") or weights
     if op.startswith("Conv"):
         run.note(Use.MIXES, tracks[1])
         tracks[1] = ()
     for axis, width in enumerate(kernel, 2):
-        if op.startswith("Global") or width > 1 or run.before[axis] != run.after[axis]:
-            covers_all = run.after[axis] == 1 and not op.startswith("Global")
-            resized = run.resized(axis, Use.TIES if covers_all else Use.MIXES)
+        if width > 1 or run.before[axis] != run.after[axis]:
+            resized = run.resized(axis, Use.TIES if run.after[axis] == 1 else Use.MIXES)
             tracks[axis] = resized if run.after[axis] > 1 else ()
     return tracks
+
+
+def _stft(run: NodeRun) -> list[Track]:
+    return [run.first[0], run.resized(1, Use.MIXES if run.after[1] > 1 else Use.TIES), (), ()]
+
+
+def _dft(run: NodeRun) -> list[Track]:
+    """Its axis is 1 by default until it becomes an input, and then the last but the complex one."""
+    rank = len(run.before)
+    axes = [run.settings["axis"] % rank] if "axis" in run.settings else [at % rank for at in run.numbers("", 2)]
+    mixed = {*(axes or (1, rank - 2)), rank - 1}
+    run.note(Use.MIXES, *(run.first[axis] for axis in mixed))
+    return [() if axis in mixed else track for axis, track in enumerate(run.first)]
 
 
 def _unknown(run: NodeRun) -> list[Track]:
@@ -305,13 +350,16 @@ _BY_RULE: dict[Callable[[NodeRun], list[Track]], str] = {
     _matmul: "MatMul Gemm MatMulInteger",
     _reduce: (
         "ArgMax ArgMin ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd "
-        "ReduceSum ReduceSumSquare"
+        "ReduceSum ReduceSumSquare GlobalAveragePool GlobalMaxPool GlobalLpPool"
     ),
     _concat: "Concat",
     _gather: "Gather",
     _slice: "Slice",
     _changed_axes(Use.MIXES): "Pad Tile",
     _changed_axes(Use.TIES): "Split",
-    _window: "Conv ConvTranspose MaxPool AveragePool LpPool GlobalAveragePool GlobalMaxPool GlobalLpPool",
+    _window: "Conv ConvInteger ConvTranspose MaxPool AveragePool LpPool",
+    _einsum: "Einsum",
+    _stft: "STFT",
+    _dft: "DFT",
 }
 _RULES = {op: rule for rule, ops in _BY_RULE.items() for op in ops.split()}

@@ -13,7 +13,7 @@ from gruserve.bundle.laws import Predict
 from gruserve.conversion.importers.onnx.fit import Fitted, fit
 from gruserve.conversion.importers.onnx.graph_runner import GraphRunner
 from gruserve.conversion.importers.onnx.ports import BATCH, TIME, Port, declare_ports
-from gruserve.conversion.importers.onnx.state import DoesNotStream, Stateful, add_state, check_streams
+from gruserve.conversion.importers.onnx.streams import DoesNotStream, Stateful, check_streams
 from gruserve.conversion.importers.onnx.wrap import Along, scanned
 from gruserve.conversion.onnx import edit
 from gruserve.conversion.onnx.builder import Builder
@@ -86,6 +86,16 @@ def _check_names(model: ModelProto, pairs: Sequence[tuple[str, str]]) -> None:
             raise Refusal(f"--state names every {side}; leave out those that are not state")
 
 
+def _add_state(b: Builder, stem: str, dtype: np.dtype[np.generic], shape: Sequence[int]) -> Port:
+    """The caller makes the tensor NAME_next."""
+    name = b.name(stem)
+    while b.name(next_name(name)) != next_name(name):
+        name = b.name(stem)
+    b.graph.input.append(edit.declare(name, dtype, [BATCH, *shape]))
+    b.graph.output.append(edit.declare(next_name(name), dtype, [BATCH, *shape]))
+    return Port(name, dtype, (BATCH, *shape))
+
+
 def _as_states(fitted: Fitted, carried: Sequence[tuple[Port, Port]]) -> Stateful:
     model = edit.copy_of(fitted.model)
     b = Builder.of(model)
@@ -96,7 +106,7 @@ def _as_states(fitted: Fitted, carried: Sequence[tuple[Port, Port]]) -> Stateful
     b, states = Builder.of(model), []
     for taken, given in carried:
         axis, rank = taken.dims.index(BATCH), len(taken.dims)
-        state = add_state(b, taken.name, taken.dtype, [dim for dim in taken.dims if isinstance(dim, int)])
+        state = _add_state(b, taken.name, taken.dtype, [dim for dim in taken.dims if isinstance(dim, int)])
         b.node("Identity", [b.move_axis(state.name, rank, 0, axis)], [inside[taken.name]])
         b.node("Identity", [b.move_axis(inside[given.name], rank, axis, 0)], [next_name(state.name)])
         states.append(state)

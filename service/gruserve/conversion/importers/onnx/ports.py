@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, cast, get_args
 
 import numpy as np
 from onnx import GraphProto, NodeProto, helper
 
-from gruserve.bundle import Array, Axis, Dtype, Tensor
+from gruserve.bundle import Array, Axis, Dtype, Pace, Tensor
 from gruserve.conversion.onnx.edit import FUSED, all_nodes, attributes, declare, replace_all, slot
 from gruserve.errors import Refusal
 
@@ -39,6 +39,7 @@ class Port:
     dims: tuple[int | str, ...]
     vocabulary: int | None = None
     counts_frames: bool = False
+    pace: Pace | None = None
 
     def shape(self, sizes: Sizes) -> tuple[int, ...]:
         return tuple(sizes[dim] if isinstance(dim, str) else dim for dim in self.dims)
@@ -56,11 +57,19 @@ class Port:
             min_frames=min_frames,
             vocabulary=self.vocabulary,
             frame_axis=frame_axis,
+            pace=self.pace,
         )
 
 
 def tensors(ports: Sequence[Port]) -> tuple[Tensor, ...]:
     return tuple(port.tensor() for port in ports)
+
+
+def with_sizes(ports: Sequence[Port], shapes: dict[str, tuple[int, ...]]) -> list[Port]:
+    """Each free axis gets the size that it has in `shapes`."""
+    pairs = (zip(port.dims, shapes[port.name], strict=True) for port in ports)
+    dims = (tuple(dim if isinstance(dim, int) else size for dim, size in each) for each in pairs)
+    return [replace(port, dims=each) for port, each in zip(ports, dims, strict=True)]
 
 
 def refuse_dtype(name: str, dtype: str, option: str) -> None:
@@ -111,9 +120,13 @@ def count_lookup_weights(graph: GraphProto) -> int:
 
 
 def declare_ports(field: Any, ports: Sequence[Port]) -> None:
-    names = {f"{TIME}0": TIME, ANY: None}
-    shapes = ([names.get(dim, dim) if isinstance(dim, str) else dim for dim in port.dims] for port in ports)
-    replace_all(field, [declare(port.name, port.dtype, shape) for port, shape in zip(ports, shapes, strict=True)])
+    def named(port: Port, dim: int | str) -> int | str | None:
+        """Axes of one name are promised to be equally long."""
+        if dim == ANY or (port.pace and str(dim).startswith(TIME)):
+            return None
+        return TIME if dim == f"{TIME}0" else dim
+
+    replace_all(field, [declare(port.name, port.dtype, [named(port, dim) for dim in port.dims]) for port in ports])
 
 
 def draw(ports: Sequence[Port], sizes: Sizes, values: Values, seed: int = 0) -> dict[str, Array]:

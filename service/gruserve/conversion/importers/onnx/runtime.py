@@ -16,19 +16,29 @@ _SMALL = 64
 
 @dataclass(frozen=True)
 class Seen:
-    """What one tensor held in one run. value: if it is small. fill: if all its elements are equal."""
+    """What one tensor held in one run. value: if it is small. fill: if all its elements are equal.
+
+    hop: if its rows are the places of windows that lie so far apart, from 0 on.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     value: Array | None = None
     fill: Any = None
+    hop: int = 0
 
     @classmethod
     def of(cls, array: Array) -> "Seen":
         uniform = array.size and (array == array.flat[0]).all()
-        return cls(
-            array.shape, array.dtype, array if array.size <= _SMALL else None, array.flat[0] if uniform else None
-        )
+        small = array if array.size <= _SMALL else None
+        return cls(array.shape, array.dtype, small, array.flat[0] if uniform else None, _hop(array))
+
+
+def _hop(array: Array) -> int:
+    if array.dtype.kind != "i" or array.ndim != 2 or min(array.shape) < 2:
+        return 0
+    starts, places = np.indices(array.shape, sparse=True)
+    return max(int(array[1, 0]), 0) if (array == starts * array[1, 0] + places).all() else 0
 
 
 Trace = dict[str, Seen]
@@ -48,16 +58,20 @@ def run(model: bytes, scratch: Path, feeds: dict[str, Array]) -> list[Array]:
     return list(outputs)
 
 
-def trace(serialised: bytes, scratch: Path, feeds: dict[str, Array]) -> Trace:
-    """Every tensor of the outermost graph."""
-    model = ModelProto.FromString(serialised)
+def all_tensors(model: ModelProto, scratch: Path, feeds: dict[str, Array]) -> dict[str, Array]:
+    """The inputs, and what each node of the outermost graph gives."""
     graph = model.graph
     listed = {value.name for value in graph.output}
     for name in (name for node in graph.node for name in node.output if name and name not in listed):
         graph.output.add(name=name)
     results = open_session(model.SerializeToString(), scratch, optimise=False).run(None, feeds)
     arrays = feeds | dict(zip((value.name for value in graph.output), results, strict=True))
-    seen = {name: Seen.of(array) for name, array in arrays.items() if isinstance(array, np.ndarray)}
-    for tensor in graph.initializer:
+    return {name: array for name, array in arrays.items() if isinstance(array, np.ndarray)}
+
+
+def trace(serialised: bytes, scratch: Path, feeds: dict[str, Array]) -> Trace:
+    model = ModelProto.FromString(serialised)
+    seen = {name: Seen.of(array) for name, array in all_tensors(model, scratch, feeds).items()}
+    for tensor in model.graph.initializer:
         seen[tensor.name] = Seen.of(numpy_helper.to_array(tensor, str(scratch)))
     return seen

@@ -1,0 +1,180 @@
+"""The nodes of a foreign ONNX graph as ops: islands that work on each frame alone, and what feeds them across calls."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import GraphProto, NodeProto
+
+from gruserve.conversion.graph.core import StreamingOp
+from gruserve.conversion.graph.frames import progress, with_history
+from gruserve.conversion.graph.lowering import Lowering, Wire
+from gruserve.conversion.graph.shapes import BATCH, Length, TensorType, windowed
+from gruserve.conversion.onnx import edit
+
+
+class Island(StreamingOp):
+    """One node as it is. `takes` are its names for the operands; whatever else it reads is an initializer."""
+
+    node: NodeProto
+    takes: tuple[str, ...]
+
+    def lower(self, b: Lowering, *operands: Wire) -> list[str]:
+        return list(self._placed(b, operands, self.node.name and b.name(self.node.name)).output)
+
+    def _placed(self, b: Lowering, operands: tuple[Wire, ...], name: str) -> NodeProto:
+        graph = GraphProto(node=[self.node])
+        names = {own: operand.name for own, operand in zip(self.takes, operands, strict=False)}
+        edit.rename(graph, names | {own: b.name(own) for own in self.node.output if own})
+        graph.node[0].name = name
+        b.graph.node.extend(graph.node)
+        return b.graph.node[-1]
+
+
+class Movement(Island):
+    keeps_values = True
+
+
+class Measurement(Island):
+    """Its results don't depend on the inputs' values, or only their shapes matter."""
+
+    reads_values = False
+
+
+class Regroup(StreamingOp):
+    """A Reshape, whose own target may be worked out from the length of a whole sequence.
+
+    sizes: -1 for the axis with the frames. `batch_axis` has that size for each row.
+    """
+
+    keeps_values = True
+    sizes: tuple[int, ...]
+    batch_axis: int | None
+
+    def lower(self, b: Lowering, x: Wire) -> list[str]:
+        sizes = (b.op("Mul", b.rows(), b.ints(n)) if at == self.batch_axis else n for at, n in enumerate(self.sizes))
+        return [b.op("Reshape", x.name, b.shape(*sizes))]
+
+
+class Context(StreamingOp):
+    """The frames on which a sliding node gives this call's results. Its type counts those results, not the frames."""
+
+    span: int
+    stride: int = 1
+    padding: int = 0
+    state: str | None = None
+
+    def infer(self, x: TensorType) -> list[TensorType]:
+        (axis,) = x.time_axes
+        return [x.with_dim(axis, windowed(x.shape[axis], self.span - self.padding, self.stride))]
+
+    def lower(self, b: Lowering, x: Wire) -> list[str]:
+        result = b.result_types[0].shape[x.type.time_axes[0]]
+        assert isinstance(result, Length)
+        return [with_history(b, x, result, self.span, self.stride, self.padding, self.state)]
+
+
+class Framing(StreamingOp):
+    """Puts each window of a context side by side."""
+
+    axis: int
+    span: int
+    stride: int
+
+    def lower(self, b: Lowering, x: Wire) -> list[str]:
+        return [b.windows(x.name, self.axis, self.span, self.stride)]
+
+
+class FrameCount(StreamingOp):
+    """How many frames each row has had so far, and at least 1, in a shape that broadcasts with its operand."""
+
+    length: Length
+
+    def lower(self, b: Lowering, like: Wire) -> list[str]:
+        frames = progress(b, self.length)
+        count = b.op("Max", b.op("Add", frames.before, frames.count), b.ints(1))
+        shape = b.ints(*(-1 if dim is BATCH else 1 for dim in like.type.shape))
+        return [b.cast(b.op("Reshape", count, shape), like.type.dtype)]
+
+
+class Started(StreamingOp):
+    """Whether each row has had a step."""
+
+    def infer(self) -> list[TensorType]:
+        return [TensorType("bool", (BATCH, 1))]
+
+    def lower(self, b: Lowering) -> list[str]:
+        flag = b.state("started", "float32", [1], owner="")
+        b.carry(flag, b.op("Max", flag, b.constant(1, np.float32)))
+        return [b.op("Greater", flag, b.constant(0, np.float32))]
+
+
+@dataclass(frozen=True)
+class Carried:
+    """A state in the node's input slot `taken` and output slot `given`, where its shape is `inner`, with -1 for rows.
+
+    kept: its shape for one row of the batch. has_start: whether the node's own input serves until a row has started.
+    """
+
+    name: str
+    taken: int
+    given: int
+    dtype: str
+    inner: tuple[int, ...]
+    kept: tuple[int, ...]
+    has_start: bool
+
+
+class RecurrentNode(Island):
+    """A fused node, a Scan or a Loop. A last operand from `Started` follows, if a state has a start.
+
+    A last result that nothing reads has frames, so that a summary is refused as a start even if none are stacked.
+
+    bands: how many of the node's rows belong to one of the batch, as when it runs once for each frequency.
+    """
+
+    length: Length
+    carried: tuple[Carried, ...]
+    bands: int
+
+    def lower(self, b: Lowering, *operands: Wire) -> list[str]:
+        node = self._placed(b, operands, self.node.name)
+        states = [b.state(each.name, each.dtype, each.kept, owner="") for each in self.carried]
+        for state, each in zip(states, self.carried, strict=True):
+            if each.has_start:
+                started = b.op("Reshape", operands[-1].name, b.ints(-1, *[1] * len(each.kept)))
+                start = b.op("Reshape", node.input[each.taken], b.ints(-1, *each.kept))
+                state = b.where(started, state, start, each.dtype)
+            edit.set_slot(node.input, each.taken, b.op("Reshape", state, b.ints(*each.inner)))
+        results = list(node.output)
+        if not self.length.is_whole:
+            frames = progress(b, self.length)
+            counts = b.op("Expand", b.op("Min", frames.count, frames.size), b.ints(1, self.bands))
+            counts = b.op("Reshape", counts, b.ints(-1))
+            if node.op_type in edit.FUSED:
+                self._run_for(b, node, counts, results)
+            else:
+                self._skip_padding(b, node, counts, frames.size)
+        for state, each in zip(states, self.carried, strict=True):
+            b.carry(state, b.op("Reshape", results[each.given], b.ints(-1, *each.kept)))
+        return [*results, ""]
+
+    def _run_for(self, b: Lowering, node: NodeProto, counts: str, results: list[str]) -> None:
+        """The fused node zeroes the state of an empty row, so such a row runs one frame and gets its state put back."""
+        node.input[4] = b.cast(b.op("Max", counts, b.ints(1)), np.int32)
+        has_frames = b.unsqueeze(b.cast(counts, bool), 0, 2)
+        for each in self.carried:
+            results[each.given] = b.op("Where", has_frames, results[each.given], node.input[each.taken])
+
+    def _skip_padding(self, b: Lowering, node: NodeProto, counts: str, size: str) -> None:
+        body, is_loop = b.at(edit.subgraphs(node)[0]), node.op_type == "Loop"
+        if not is_loop:
+            node.input.append(b.arange(size))
+            for entry in node.attribute:
+                if entry.name == "num_scan_inputs":
+                    entry.i += 1
+                elif entry.name in ("scan_input_axes", "scan_input_directions"):
+                    entry.ints.append(0)
+        is_real = body.op("Less", body.graph.input[0].name if is_loop else body.takes(np.int64), counts)
+        for each in self.carried:
+            old, new = body.graph.input[each.taken], body.graph.output[each.given + is_loop]
+            new.name = body.where(body.unsqueeze(is_real, *range(1, len(each.inner))), new.name, old.name, each.dtype)
