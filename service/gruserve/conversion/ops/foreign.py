@@ -11,6 +11,9 @@ from gruserve.conversion.graph.lowering import Lowering, Wire
 from gruserve.conversion.graph.shapes import BATCH, Length, TensorType, windowed
 from gruserve.conversion.onnx import edit
 
+# An axis that is free, but neither the rows nor the frames alone.
+FREE = Length((), recipe="free")
+
 
 class Island(StreamingOp):
     """One node as it is. `takes` are its names for the operands; whatever else it reads is an initializer."""
@@ -53,6 +56,19 @@ class Regroup(StreamingOp):
     def lower(self, b: Lowering, x: Wire) -> list[str]:
         sizes = (b.op("Mul", b.rows(), b.ints(n)) if at == self.batch_axis else n for at, n in enumerate(self.sizes))
         return [b.op("Reshape", x.name, b.shape(*sizes))]
+
+
+class Bands(StreamingOp):
+    """Splits the first axis into the batch and so many bands, or with None joins the two again."""
+
+    count: int | None
+
+    def infer(self, x: TensorType) -> list[TensorType]:
+        return [x.reshaped([BATCH, self.count, *x.shape[1:]] if self.count else [FREE, *x.shape[2:]])]
+
+    def lower(self, b: Lowering, x: Wire) -> list[str]:
+        rest = b.slice(b.op("Shape", x.name), 0, 1 if self.count else 2)
+        return [b.op("Reshape", x.name, b.shape(-1, *filter(None, [self.count]), rest))]
 
 
 class Context(StreamingOp):

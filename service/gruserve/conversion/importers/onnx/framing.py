@@ -75,10 +75,9 @@ def _pairs(flow: Flow) -> Iterator[tuple[str, str, int]]:
             chains = [[*origins.get(name, []), name] for name in taken]
             origins[node.output[0]] = [name for name in chains[0] if all(name in chain for chain in chains)]
     for framed, signals in reversed(origins.items()):
-        kept = flow.groups(*flow.of(framed))
         for signal in signals:
-            for axis, track in enumerate(flow.of(signal)[: len(flow.shape(framed))]):
-                if len(track) == 1 and flow.groups(track)[0] not in kept:
+            for axis, (track, after) in enumerate(zip(flow.of(signal), flow.of(framed), strict=False)):
+                if len(track) == 1 and flow.groups(track)[0] not in flow.groups(after):
                     yield signal, framed, axis
 
 

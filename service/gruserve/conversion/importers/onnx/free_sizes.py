@@ -58,12 +58,17 @@ class _SizeRewriter:
             return
         b, before = self.b, self.flow.of(node.input[0])
         lengths = list(map(self._length, tracks, shape))
-        alone = [t for t in tracks if len(t) == 1 and t[0].size == 1 and self._is_free(t[0]) and t in before]
+        sizes = self.flow.shape(node.input[0])
+        factors = [factor for track, size in zip(before, sizes, strict=True) for factor in track or [Factor(size)]]
+        alone = [t for t in tracks if len(t) == 1 and t[0].size == 1 and self._is_free(t[0]) and t[0] in factors]
         if not alone:
             node.input[1] = b.shape(*lengths)
             return
         # An axis of length 1 may have changed places, which only a Transpose can do for a longer one.
-        axis, source = tracks.index(alone[0]), b.move_axis(node.input[0], len(before), before.index(alone[0]), 0)
+        source = node.input[0]
+        if len(factors) > len(before):
+            source = b.op("Reshape", source, b.shape(*(self._length((factor,), factor.size) for factor in factors)))
+        axis, source = tracks.index(alone[0]), b.move_axis(source, len(factors), factors.index(alone[0][0]), 0)
         reshaped = b.op("Reshape", source, b.shape(lengths.pop(axis), *lengths))
         _pass_on(node, b.move_axis(reshaped, len(shape), 0, axis))
 

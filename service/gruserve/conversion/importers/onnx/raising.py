@@ -1,7 +1,8 @@
 """Turns a foreign graph into a graph of ops: a rule for each node that works across time, and islands for the rest."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 
 import numpy as np
@@ -16,10 +17,8 @@ from gruserve.conversion.importers.onnx.flow_rules import NodeRun
 from gruserve.conversion.importers.onnx.ports import KEEP_ALL_VALUES, Port
 from gruserve.conversion.onnx import edit
 from gruserve.conversion.ops.elementwise import Constant
-from gruserve.conversion.ops.foreign import Island, Measurement, Movement
-
-# An axis that is free, but neither the rows nor the frames alone.
-_FREE = Length((), recipe="free")
+from gruserve.conversion.ops.foreign import FREE, Bands, Island, Measurement, Movement
+from gruserve.conversion.ops.reshaping import move_axis
 
 
 class Raising:
@@ -95,7 +94,7 @@ class Raising:
             clocks = [self._clocks[kind].sources for kind in kinds if kind in self._clocks]
             if timed := [length for length in lengths if length.sources in clocks]:
                 return timed[0]
-            return BATCH if kinds == [ports.BATCH] and len(track) == 1 else _FREE if kinds else size
+            return BATCH if kinds == [ports.BATCH] and len(track) == 1 else FREE if kinds else size
 
         dtype = self.flow.trace[name].dtype.name if name in self.flow.trace else ""
         return TensorType(dtype, tuple(map(dim, self.flow.of(name), self.flow.shape(name))))
@@ -118,6 +117,20 @@ class Raising:
             copy = Measurement(helper.make_node("Identity", [name], [f"{name}_read"]), ())
             return copy.giving([self.type_of(name, [])])[0]
         return self.values[name]
+
+    def rows_first(self, name: str) -> tuple[Value, Callable[[Value], Value]]:
+        """A tensor with the batch alone on its first axis, and the way back for a result of the same rank.
+
+        A model that works on each band or channel alone has made those part of its batch.
+        """
+        x, tracks = self.values[name], self.flow.of(name)
+        axis = next((at for at, track in enumerate(tracks) if self.kinds(track) == [ports.BATCH]), None)
+        if axis is None or not self.kinds(tracks[axis][:1]):
+            raise LooksAhead("works across frames on a tensor whose rows are not those of the batch")
+        x, bands = move_axis(x, axis, 0), math.prod(factor.size for factor in tracks[axis][1:])
+        if x.shape[0] is BATCH:
+            return x, lambda y: move_axis(y, 0, axis)
+        return Bands(bands)(x), lambda y: move_axis(Bands(None)(y), 0, axis)
 
     def operands(self, node: NodeProto) -> dict[str, Value]:
         return {name: self.values[name] for name in edit.reads(node) if name in self.values}

@@ -8,14 +8,13 @@ from onnx import NodeProto
 
 from gruserve.conversion.graph.core import Value
 from gruserve.conversion.graph.lowering import LooksAhead
-from gruserve.conversion.graph.shapes import BATCH
 from gruserve.conversion.importers.onnx.flow import Use
 from gruserve.conversion.importers.onnx.flow_rules import NodeRun
 from gruserve.conversion.importers.onnx.raising import Raising
 from gruserve.conversion.onnx import edit
 from gruserve.conversion.ops.elementwise import Constant
 from gruserve.conversion.ops.foreign import Context, Framing
-from gruserve.conversion.ops.reshaping import frames_second, move_axis
+from gruserve.conversion.ops.reshaping import frames_second
 from gruserve.conversion.ops.slicing import Pad
 
 _FUTURE = "pads the end of the sequence, so it reads future frames"
@@ -135,26 +134,20 @@ class Sliding:
 
     def raised(self, node: NodeProto) -> list[Value]:
         raising, slide, name = self._raising, self.slide_of(node), node.input[0]
-        x, span = raising.values[name], slide.span - self._left_out.get(name, 0)
+        span = slide.span - self._left_out.get(name, 0)
         if slide.after:
             if slide.stride > 1 or not self._is_dropped(node.output[0], slide.after):
                 raise LooksAhead(_FUTURE)
             self._left_out[node.output[0]] = slide.after
-        if BATCH not in x.shape:
-            raise LooksAhead("works across frames on a tensor whose rows are not those of the batch")
-        rows = x.shape.index(BATCH)
-
-        def given(context: Context, x: Value) -> Value:
-            return move_axis(context(move_axis(x, rows, 0)), 0, rows)
-
+        x, restored = raising.rows_first(name)
         if slide.before and (spare := self._used_up(node, slide.before, slide)) is not None:
             self._spare |= spare
             self.histories.append(raising.numbered("history"))
-            x = given(Context(slide.before + 1, padding=slide.before, state=self.histories[-1]), x)
+            x = Context(slide.before + 1, padding=slide.before, state=self.histories[-1])(x)
         elif not self._spare.get(name):
             x = frames_second(Pad(1, slide.before, 0), x) if slide.before else x
-            x = given(Context(span, slide.stride), x) if (span, slide.stride) != (1, 1) else x
-        return slide.unpadded(x, span)
+            x = Context(span, slide.stride)(x) if (span, slide.stride) != (1, 1) else x
+        return slide.unpadded(restored(x), span)
 
     def _is_dropped(self, name: str, frames: int) -> bool:
         """PyTorch code pads both ends, and then cuts the end off again."""

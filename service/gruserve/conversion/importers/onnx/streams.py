@@ -9,8 +9,9 @@ from onnx import ModelProto, numpy_helper
 
 from gruserve.bundle import Signature, next_name
 from gruserve.bundle.laws import Runs
+from gruserve.conversion.graph.core import Graph
 from gruserve.conversion.graph.lowering import LooksAhead, Lowering
-from gruserve.conversion.graph.shapes import Discovery, clock_of
+from gruserve.conversion.graph.shapes import Discovery, Length, clock_of
 from gruserve.conversion.importers.onnx.axes import places_of
 from gruserve.conversion.importers.onnx.fit import Fitted
 from gruserve.conversion.importers.onnx.flow import Flow, Use
@@ -62,24 +63,33 @@ def with_state(runner: GraphRunner, fitted: Fitted) -> tuple[Fitted, Stateful]:
     except (Unsupported, Discovery) as error:
         raise DoesNotStream(f"its frames can't be followed through it ({error})") from None
 
-    outputs = []
-    for port, value in zip(fitted.outputs, raised.graph.outputs.values(), strict=True):
-        if pace := pace_of(b, value):
-            (axis,) = value.type.time_axes
-            clock = f"{TIME}{clock_of(value.shape[axis])}"
-            port = replace(port, dims=(*port.dims[:axis], clock, *port.dims[axis + 1 :]), pace=pace)
-        outputs.append(port)
-    fitted = replace(fitted, outputs=outputs)
+    fitted = _at_its_pace(fitted, raised.graph, b)
     order = [*raised.order, *(state.name for state in b.states)]
     states = [Port(t.name, np.dtype(t.dtype), t.shape) for t in sorted(b.states, key=lambda t: order.index(t.name))]
     edit.replace_all(model.graph.node, b.graph.node)
     model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in b.constants.items())
     declare_ports(model.graph.input, fitted.inputs + states)
-    declare_ports(model.graph.output, outputs + [replace(state, name=next_name(state.name)) for state in states])
+    declare_ports(model.graph.output, fitted.outputs + [replace(state, name=next_name(state.name)) for state in states])
     edit.tidy(model.graph)
     stateful, unknown = Stateful(model, states), flow.first_use(places_of(fitted.inputs, TIME), Use.UNKNOWN)
     check_streams(runner, fitted, stateful, f"; the cause may be {edit.title(unknown)}" if unknown else "")
     return fitted, stateful
+
+
+def _at_its_pace(fitted: Fitted, graph: Graph, b: Lowering) -> Fitted:
+    outputs, min_frames = [], dict(fitted.min_frames)
+    for port, value in zip(fitted.outputs, graph.outputs.values(), strict=True):
+        if pace := pace_of(b, value):
+            (axis,) = value.type.time_axes
+            dims = (*port.dims[:axis], f"{TIME}{clock_of(value.shape[axis])}", *port.dims[axis + 1 :])
+            port = replace(port, dims=dims, pace=pace)
+        outputs.append(port)
+    # onnxruntime pools a sequence that is shorter than the window, so trial runs may have found too few.
+    for dim in (dim for node in graph.nodes for value in node.outputs for dim in value.shape):
+        if isinstance(dim, Length) and dim.timed:
+            clock = f"{TIME}{clock_of(dim)}"
+            min_frames[clock] = max(min_frames[clock], dim.first)
+    return replace(fitted, outputs=outputs, min_frames=min_frames)
 
 
 def _sizes(fitted: Fitted, frames: int) -> Sizes:
