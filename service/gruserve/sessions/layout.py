@@ -1,7 +1,7 @@
 """What a model's sessions take at creation and in each step, and what they keep in between."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain, starmap
 from typing import Any
 
@@ -9,11 +9,11 @@ import msgspec
 import numpy as np
 from xxhash import xxh32_intdigest
 
-from gruserve.bundle import Array, Tensor
+from gruserve.bundle import Array, Axis, Tensor
 from gruserve.bundle.axes import frame_axis
 from gruserve.engine.codec import Codec
 from gruserve.engine.tensors import STRUCT_CODES, TensorReader, without_batch
-from gruserve.errors import BadInput, NotStreamable, TooLarge, VersionMismatch
+from gruserve.errors import BadInput, GruserveError, NotStreamable, TooLarge, VersionMismatch
 from gruserve.sessions.packing import MAX_KEPT_PACKINGS, Packing, Packings
 from gruserve.sessions.record import Session
 
@@ -40,9 +40,7 @@ class Layout:
         self.zero_state = bytes(self.state.size)
         self.raw_sizes: dict[int, Packing] = {}
         self.batches = signature.batches
-        kept = self.given.tensors, stepped if self.window else signature.state, signature.outputs
-        described = [[(t.name, t.dtype, without_batch(t)) for t in tensors] for tensors in kept]
-        self.shapes = xxh32_intdigest(msgspec.json.encode(described)) or 1
+        self.shapes = _digest(self.given.tensors, stepped if self.window else signature.state, signature.outputs)
         self._takes_as_is = not self.window and codec.scaled.isdisjoint(names)
         self._plain_frame = _plain_frame(stepped[0]) if len(stepped) == 1 and self._takes_as_is else None
         self._batch_readers = [TensorReader("input", tensor, batched=True) for tensor in stepped]
@@ -129,7 +127,7 @@ class Layout:
         return {name: self.codec.read_unbatched(self._readers[name], value) for name, value in values.items()}
 
     def _stepped(self) -> list[Tensor]:
-        self.codec.require_streaming('send whole sequences to /predict, or open a session with "window": N')
+        self.codec.require_streaming(f"send whole sequences to /predict{_window_advice(self.codec)}")
         stepped = [tensor for tensor in self.codec.signature.inputs if tensor.time_axis is not None]
         if not stepped:
             raise NotStreamable("no input of the model has a time axis; use /predict")
@@ -164,6 +162,19 @@ class WindowLayout(Layout):
         codec.check_size(1, window)
         self._frame_size = self._packing(1).size
         self._appends = self.inputs.frames_axes == [0]
+
+    def require_fit(self, session: Session) -> None:
+        """An earlier conversion of this version may have given the outputs' frames as `any`, or as a fixed count."""
+        if session.shapes != self.shapes and session.version == self.codec.manifest.version:
+            outputs, frames = self.outputs.tensors, self.window
+            unnamed = [_with_frames(t, "any") if t.pace else t for t in outputs]
+            counted = [_with_frames(t, t.pace.total(frames) if t.pace else frames) for t in outputs]
+            if session.shapes == _digest(self.given.tensors, self.inputs.tensors, unnamed):
+                session.shapes = self.shapes
+            elif session.shapes == _digest(self.given.tensors, self.inputs.tensors, counted):
+                # Its past replies were packed without their lengths.
+                session.shapes, session.replies, session.older_replies = self.shapes, b"", b""
+        super().require_fit(session)
 
     def slide(self, state: bytes, packing: Packing, data: bytes) -> tuple[Packing, bytes]:
         """The window after a step."""
@@ -215,6 +226,30 @@ class WindowLayout(Layout):
         if len(packing.tensors) > 1 and len(set((lengths := self._lengths(packing)).values())) > 1:
             found = {tensor.name: length for tensor, length in lengths.items()}
             raise BadInput(f"the inputs of a window session must be equally long, but their frames are {found}")
+
+
+def _digest(*kept: Sequence[Tensor]) -> int:
+    described = [[(t.name, t.dtype, without_batch(t)) for t in tensors] for tensors in kept]
+    return xxh32_intdigest(msgspec.json.encode(described)) or 1
+
+
+def _with_frames(tensor: Tensor, frames: Axis) -> Tensor:
+    return msgspec.structs.replace(tensor, shape=tuple(frames if axis == "time" else axis for axis in tensor.shape))
+
+
+def _window_advice(codec: Codec) -> str:
+    """Nothing, unless such a session would open."""
+    if codec.signature.streams:
+        return ""
+    inputs = codec.signature.inputs
+    fixed = [t.shape[t.frame_axis] for t in inputs if t.time_axis is None and t.frame_axis is not None]
+    shortest = max(tensor.min_frames for tensor in inputs)
+    try:
+        WindowLayout(codec, int(fixed[0]) if fixed else shortest)
+    except GruserveError:
+        return ""
+    size = fixed[0] if fixed else f"N, at least {shortest}" if shortest > 1 else "N"
+    return f', or open a session with "window": {size}'
 
 
 def _is_like(value: Any, empty: Array) -> bool:

@@ -33,6 +33,12 @@ def attention_pooling(L, x):
     return L.Flatten()(L.Dot(1)([L.Softmax(axis=1)(L.Dense(1)(h)), h]))
 
 
+def repeated_attention(L, x):
+    h = gru(L, L.Conv1D(4, 3, strides=2)(x))
+    weights = L.Activation("softmax")(L.Flatten()(L.Dense(1)(h)))
+    return L.GlobalAveragePooling1D()(L.Multiply()([h, L.Permute((2, 1))(L.RepeatVector(4)(weights))]))
+
+
 def float64_windows(L, x):
     x = L.Conv1D(4, 3, padding="causal", groups=2, activation="selu", dtype="float64")(x)
     x = L.AveragePooling1D(2, dtype="float64")(L.MaxPooling1D(2, 1, dtype="float64")(x))
@@ -42,7 +48,9 @@ def float64_windows(L, x):
 LAYERS = {
     "conv2d front": ((FRAMES, 8, 2), conv2d_front, True),
     "same-padded 2d": ((FRAMES, 6, 2), same_padded_2d, False),
-    "attention pooling": (SEQUENCE, attention_pooling, False),
+    "attention pooling": (SEQUENCE, attention_pooling, True),
+    "repeated attention": (SEQUENCE, repeated_attention, True),
+    "attention on each frame": (SEQUENCE, lambda L, x: L.Softmax(axis=1)(L.Dense(1)(x)) * gru(L, x), False),
     "float64 windows": (SEQUENCE, float64_windows, True),
     "flattened": (SEQUENCE, lambda L, x: L.Dense(2)(L.Flatten()(gru(L, x))), False),
     "time last": ((4, FRAMES), lambda L, x: L.Permute((2, 1))(gru(L, L.Permute((2, 1))(x))), True),

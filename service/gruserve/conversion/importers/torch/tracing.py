@@ -12,6 +12,7 @@ import onnx
 import torch
 
 from gruserve.bundle import Array
+from gruserve.conversion.importers.torch.framing import ExportableFraming
 from gruserve.conversion.importers.torch.packing import exportable_packing
 from gruserve.conversion.importers.user_code import blamed_on
 from gruserve.errors import Refusal
@@ -160,6 +161,7 @@ def export(flat: Flat, file: Path, where: str) -> list[str]:
         blamed_on(f"exporting the module from {where} to ONNX"),
         warnings.catch_warnings(record=True) as caught,
         exportable_packing(flat.model) as extra,
+        ExportableFraming(),
         flat.register_forward_hook(lambda module, inputs, results: (*results, *extra)),
         redirect_stdout(None),
     ):
