@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from onnx import numpy_helper, parser
 
 from tests.support.paths import CHECKPOINTS
+from tests.support.running import in_steps, random_plans
 
 GRU_WEIGHTS = {"W": (1, 12, 3), "R": (1, 12, 4), "B": (1, 24)}
 GRU = "GRU<hidden_size=4, linear_before_reset=1>"
@@ -111,6 +112,13 @@ class Converted:
     def chunked(self, *arrays):
         assert self.signature.streams, self.signature.why_not_streaming
         return chunked(self.signature, self.run, arrays)
+
+    def out_of_step(self, x):
+        """Each row is cut in its own way."""
+        assert self.signature.streams, self.signature.why_not_streaming
+        tensor = self.signature.inputs[0]
+        plans = random_plans(np.random.default_rng(0), x.shape[tensor.batch_axis], x.shape[tensor.time_axis])
+        return in_steps(self.signature, lambda feeds: self.run(feeds).values(), [x], plans)
 
     def assert_matches_its_reference(self):
         (reference,) = self.imported.references

@@ -27,39 +27,40 @@ class Converted:
         return Runs(self.signature, self.run).whole(self.typed(inputs))
 
     def stream(self, inputs, plans):
-        """Row r is cut into steps of the lengths in plans[r]. Steps of one length share a call, in any phase."""
-        signature, inputs = self.signature, self.typed(inputs)
-        plans = [list(plan) for plan in plans]
-        state = {t.name: np.zeros((len(plans), *t.shape[1:]), t.dtype) for t in signature.state}
-        done = [0] * len(plans)
-        pieces = [[[] for _ in plans] for _ in signature.outputs]
-        while any(plans):
-            size = next(plan[0] for plan in plans if plan)
-            rows = [row for row, plan in enumerate(plans) if plan[:1] == [size]]
-            feeds = {name: value[rows] for name, value in state.items()}
-            for tensor, x in zip(signature.inputs, inputs, strict=True):
-                parts = [x.take([row], tensor.batch_axis) for row in rows]
-                if tensor.time_axis is not None:
-                    spans = [range(done[row], done[row] + size) for row in rows]
-                    parts = [part.take(span, tensor.time_axis) for part, span in zip(parts, spans, strict=True)]
-                feeds[tensor.name] = np.concatenate(parts, tensor.batch_axis)
-            results = dict(zip(signature.gives, self.run(feeds), strict=True))
-            for name, value in state.items():
-                value[rows] = results[f"{name}_next"]
-            for place, row in enumerate(rows):
-                for tensor, found in zip(signature.outputs, pieces, strict=True):
-                    y = results[tensor.name].take([place], tensor.batch_axis)
-                    if tensor.pace:
-                        count = tensor.pace.total(done[row] + size) - tensor.pace.total(done[row])
-                        y = y.take(range(count), tensor.time_axis)
-                    found[row].append(y)
-                done[row] += plans[row].pop(0)
-        return [
-            np.concatenate(
-                [p[-1] if t.time_axis is None else np.concatenate(p, t.time_axis) for p in found], t.batch_axis
-            )
-            for t, found in zip(signature.outputs, pieces, strict=True)
-        ]
+        return in_steps(self.signature, self.run, self.typed(inputs), plans)
+
+
+def in_steps(signature, run, inputs, plans):
+    """Row r is cut into steps of the lengths in plans[r]. Steps of one length share a call, in any phase."""
+    plans = [list(plan) for plan in plans]
+    state = {t.name: np.zeros((len(plans), *t.shape[1:]), t.dtype) for t in signature.state}
+    done = [0] * len(plans)
+    pieces = [[[] for _ in plans] for _ in signature.outputs]
+    while any(plans):
+        size = next(plan[0] for plan in plans if plan)
+        rows = [row for row, plan in enumerate(plans) if plan[:1] == [size]]
+        feeds = {name: value[rows] for name, value in state.items()}
+        for tensor, x in zip(signature.inputs, inputs, strict=True):
+            parts = [x.take([row], tensor.batch_axis) for row in rows]
+            if tensor.time_axis is not None:
+                spans = [range(done[row], done[row] + size) for row in rows]
+                parts = [part.take(span, tensor.time_axis) for part, span in zip(parts, spans, strict=True)]
+            feeds[tensor.name] = np.concatenate(parts, tensor.batch_axis)
+        results = dict(zip(signature.gives, run(feeds), strict=True))
+        for name, value in state.items():
+            value[rows] = results[f"{name}_next"]
+        for place, row in enumerate(rows):
+            for tensor, found in zip(signature.outputs, pieces, strict=True):
+                y = results[tensor.name].take([place], tensor.batch_axis)
+                if tensor.pace:
+                    count = tensor.pace.total(done[row] + size) - tensor.pace.total(done[row])
+                    y = y.take(range(count), tensor.time_axis)
+                found[row].append(y)
+            done[row] += plans[row].pop(0)
+    return [
+        np.concatenate([p[-1] if t.time_axis is None else np.concatenate(p, t.time_axis) for p in found], t.batch_axis)
+        for t, found in zip(signature.outputs, pieces, strict=True)
+    ]
 
 
 class Case:

@@ -42,6 +42,25 @@ def test_sizes_that_only_the_example_fixed_are_freed(convert, declared):
     wanted = run_onnx(graph("float[5,9,3] x", "float y", free, start=start.repeat(5, 1), D=(4, 2)), x)
     assert_same(converted.chunked(x), wanted)
     converted.assert_matches_its_reference()
+    (warning,) = converted.imported.warnings
+    assert "exported at 6 frames" in warning and "`window = 6`" in warning
+
+
+def test_a_length_that_was_free_all_along_gets_no_warning(convert):
+    assert not convert(graph("float[1,T,3] x", "float s", ENCODER)).imported.warnings
+
+
+def test_a_head_that_flattens_one_row_with_its_frames_takes_any_number_of_both(convert):
+    body = f"t = Reshape(x, {{6,1,3}}) ys = {GRU}(t, W, R, B) flat = Reshape(ys, {{-1,4}}) d = MatMul(flat, D)"
+    model, x = graph("float[1,6,3] x", "float y", body + " y = Reshape(d, {1,6,2})", D=(4, 2)), random(3, 9, 3)
+    wanted = run_onnx(graph("float[N,T,3] x", "float y", ENCODER + "y = MatMul(s, D)", D=(4, 2)), x)
+    assert_same(convert(model).out_of_step(x), wanted)
+
+
+def test_a_learnt_start_of_one_row_serves_every_row(convert):
+    model = graph("float[N,T,3] x", "float s", ENCODER.replace("W, R, B", 'W, R, B, "", start'), start=(1, 1, 4))
+    converted, x = convert(model), random(3, 9, 3)
+    assert_same(converted.out_of_step(x), [np.concatenate([run_onnx(model, row[None])[0] for row in x])])
 
 
 def test_a_transpose_that_was_folded_into_a_reshape_is_restored(convert):
@@ -105,7 +124,6 @@ def test_the_shortest_sequence_is_found_even_where_a_shorter_one_aborts_onnxrunt
     body = f"cropped = Slice(x, {{3}}, {{9999999999}}, {{0}}) ys, y = {GRU}(cropped, W, R, B)"
     converted = convert(graph("float[T,N,3] x", "float y", body))
     assert converted.signature.inputs[0].min_frames == 4
-    assert not converted.signature.streams
 
 
 @pytest.mark.parametrize(

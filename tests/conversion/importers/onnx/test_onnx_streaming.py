@@ -5,7 +5,29 @@ from gruserve.errors import Refusal
 from tests.conversion.graphs import ENCODER, GRU, assert_same, graph, random, run_onnx
 
 CHANNELS_FIRST = ENCODER + "c = Transpose<perm=[0,2,1]>(s)\n"
-WEIGHTS = {"K": (2, 4, 3), "P": (400, 4), "last": np.int64(-1), "one": np.int64(1), "zero": np.int64(0)}
+SCORES = ENCODER + "scores = MatMul(s, A)\n"
+# The same recurrent nodes on z, which has a frame for every second one of x.
+STRIDED = "first = Transpose<perm=[0,2,1]>(x) few = Conv<strides=[2]>(first, F) z = Transpose<perm=[0,2,1]>(few)\n"
+BEHIND_A_STRIDE = STRIDED + ENCODER.replace("(x)", "(z)")
+OWN_CELL = """
+    t = Transpose<perm=[1,0,2]>(z)
+    size = Shape(z)
+    rows = Slice(size, {0}, {1})
+    shape = Concat<axis=0>(rows, {3})
+    start = Expand(half, shape)
+"""
+STEP = "mixed = Mul(before, frame) after = Cos(mixed) shown = Identity(after)"
+WEIGHTS = {
+    "A": (4, 1),
+    "F": (3, 3, 3),
+    "G": (2, 1, 2, 2),
+    "half": np.float32(0.5),
+    "K": (2, 4, 3),
+    "P": (400, 4),
+    "last": np.int64(-1),
+    "one": np.int64(1),
+    "zero": np.int64(0),
+}
 
 
 @pytest.mark.parametrize(
@@ -27,18 +49,95 @@ def test_causal_graphs_stream(convert, body):
 @pytest.mark.parametrize(
     "body",
     [
-        ENCODER + "[culprit] y = ReduceMax<axes=[1]>(s)",
+        CHANNELS_FIRST + "valid = Conv(c, K) y = MaxPool<kernel_shape=[2], strides=[2]>(valid)",
+        CHANNELS_FIRST + "y = Conv<pads=[4,0], strides=[3]>(c, K)",
+        CHANNELS_FIRST + "few = AveragePool<kernel_shape=[3], strides=[2]>(c) y = Conv<pads=[2,0]>(few, K)",
+        CHANNELS_FIRST + "y = GlobalMaxPool(c)",
+        ENCODER + "image = Unsqueeze(s, {1}) y = Conv<pads=[0,1,0,1], strides=[2,1]>(image, G)",
+        ENCODER + "new = Slice(s, {1}, {9999999999}, {1}) old = Slice(s, {0}, {-1}, {1}) y = Sub(new, old)",
+        ENCODER + "y = Gather<axis=1>(s, zero)",
+        ENCODER + "y = ReduceMin<axes=[0,3]>(ys)",
+        BEHIND_A_STRIDE + "y = Identity(h)",
+        BEHIND_A_STRIDE + "y = Slice(s, {-1,1}, {9999999999,3}, {1,2})",
+        BEHIND_A_STRIDE + "y = ReduceMean<axes=[1], keepdims=0>(s)",
+        BEHIND_A_STRIDE + "n = Shape<start=1, end=2>(s) m = Cast<to=1>(n) sum = ReduceSum(s, {1}) y = Div(sum, m)",
+        BEHIND_A_STRIDE + "size = Shape(s) flat = Reshape(s, {-1,4}) each = Softmax(flat) y = Reshape(each, size)",
+        BEHIND_A_STRIDE + "e = MatMul(s, A) w = Softmax<axis=1>(e) each = Mul(w, s) y = ReduceSum(each, {1})",
+        SCORES + "row = Transpose<perm=[0,2,1]>(scores) w = Softmax(row) y = MatMul(w, s)",
+        SCORES + 'w = Softmax<axis=1>(scores) y = Einsum<equation="bth,btu->buh">(w, s)',
+        SCORES
+        + """peak = ReduceMax<axes=[1]>(scores) less = Sub(scores, peak) e = Exp(less) total = ReduceSum(e, {1})
+            w = Div(e, total) each = Mul(s, w) y = ReduceMean<axes=[1]>(each)""",
+        STRIDED
+        + OWN_CELL
+        + f"""end, y = Scan<num_scan_inputs=1, body=b (float[N,3] before, float[N,3] frame) =>
+            (float[N,3] after, float[N,3] shown) {{ {STEP} }}>(start, t)""",
+    ],
+)
+def test_windows_and_pools_stream_with_each_row_in_its_own_phase(convert, body):
+    model, x = graph("float[N,T,3] x", "float y", body, **WEIGHTS), random(3, 20, 3)
+    assert_same(convert(model).out_of_step(x), run_onnx(model, x))
+
+
+def test_attention_survives_huge_and_masked_scores(convert):
+    body = """huge = Mul(scores, scale) first = Slice(x, {0}, {1}, {2}) is_real = Less(first, half)
+        masked = Where(is_real, huge, never) w = Softmax<axis=1>(masked) each = Mul(w, s) y = ReduceSum(each, {1})"""
+    weights = WEIGHTS | {"scale": np.float32(300), "never": np.float32(-1e30)}
+    model, x = graph("float[N,T,3] x", "float y", SCORES + body, **weights), random(3, 20, 3)
+    x[0, :7, 0] = 1
+    assert_same(convert(model).out_of_step(x), run_onnx(model, x), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("declared", "front"),
+    [
+        ("N,T", "column = Unsqueeze(pcm, {2}) z = STFT(column, two, window) x = ReduceL2<axes=[3], keepdims=0>(z)"),
+        ("N,T", "x = Reshape(pcm, {0,-1,3})"),
+        ("N,21", "x = Gather<axis=1>(pcm, places)"),
+    ],
+)
+def test_raw_samples_stream_in_chunks_of_any_size(convert, declared, front):
+    weights = {"two": np.int64(2), "window": (4,), "places": np.arange(0, 19, 2)[:, None] + np.arange(3)}
+    model, pcm = graph(f"float[{declared}] pcm", "float s", front + ENCODER, **weights), random(3, 21)
+    converted = convert(model)
+    assert converted.shapes == [("batch", "time"), ("batch", "time", 4)]
+    assert_same(converted.out_of_step(pcm), run_onnx(model, pcm))
+    converted.assert_matches_its_reference()
+
+
+def test_states_keep_the_names_the_order_and_the_meaning_that_stored_sessions_have(convert):
+    body = ENCODER.replace("W, R, B", 'W, R, B, "", start') + "c = Transpose<perm=[0,2,1]>(s)\n"
+    body += "padded = Pad(c, {0,0,3,0,0,0}) once = Conv(padded, K) y = Conv(once, J)"
+    model = graph("float[1,T,3] x", "float y, float c", body, start=(1, 1, 4), K=(2, 4, 3), J=(2, 2, 2))
+    converted, x = convert(model), random(1, 9, 3)
+    state = converted.signature.state
+    assert [(t.name, t.dtype, t.shape[1:]) for t in state] == [
+        ("history0", "float32", (4, 3)),
+        ("gru0_h", "float32", (4,)),
+        ("started", "float32", (1,)),
+    ]
+    after = converted.run({"x": x} | {t.name: np.zeros((1, *t.shape[1:]), t.dtype) for t in state})
+    frames = run_onnx(model, x)[1]
+    assert_same([after[f"{t.name}_next"] for t in state], [frames[..., -3:], frames[..., -1], [[1]]])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        ENCODER + "[culprit] y = ReduceProd<axes=[1]>(s)",
+        ENCODER + "mean = ReduceMean<axes=[1]>(s) [culprit] y = Sub(s, mean)",
+        ENCODER + "[culprit] w = Softmax<axis=1>(s) squared = Mul(w, w) y = ReduceSum(squared, {1})",
+        ENCODER + "[culprit] y = Slice(s, {-3}, {9999999999}, {1})",
         ENCODER + "[culprit] y = Softmax<axis=1>(s)",
         ENCODER + "[culprit] y = CumSum(s, one)",
-        ENCODER + "[culprit] y = Gather<axis=1>(s, zero)",
         ENCODER + "end = Transpose<perm=[1,0,2]>(h) [culprit] y = Add(s, end)",
         ENCODER + "n = Shape<start=1, end=2>(x) at = Slice(P, {0}, n) [culprit] y = Add(s, at)",
         ENCODER + "n = Shape<start=1, end=2>(x) count = Cast<to=1>(n) [culprit] y = Div(s, count)",
         ENCODER + '[culprit] y = Einsum<equation="btu,bsu->btu">(s, s)',
         ENCODER + f'[culprit] y = {GRU}(t, W, R, B, "", h)',
         CHANNELS_FIRST + "[culprit] y = Conv<pads=[1,1]>(c, K)",
-        CHANNELS_FIRST + "[culprit] y = Conv(c, K)",
-        CHANNELS_FIRST + "[culprit] y = MaxPool<kernel_shape=[2], strides=[2]>(c)",
+        CHANNELS_FIRST + '[culprit] padded = Pad<mode="edge">(c, {0,0,2,0,0,0}) y = Conv(padded, K)',
+        CHANNELS_FIRST + "[culprit] y = MaxPool<kernel_shape=[2], strides=[2], ceil_mode=1>(c)",
         '[culprit] y = GRU<hidden_size=4, direction="reverse">(x, W, R, B)',
     ],
 )

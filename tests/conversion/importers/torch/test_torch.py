@@ -115,6 +115,16 @@ def test_usual_modules_stream_at_any_size(project, options):
     converted.assert_matches_its_reference()
 
 
+@pytest.mark.parametrize(
+    "frames",
+    ["x.unfold(1, 3, 2)", "torch.stft(x, 4, 3, 4, torch.ones(4), False, return_complex=True).abs().transpose(1, 2)"],
+)
+def test_raw_samples_stream(project, frames):
+    source = project(f"return self.gru({frames})[0]", built="Net(), torch.zeros(1, 16)")
+    x = random(3, 23)
+    assert_same(source.convert().out_of_step(x), source(x))
+
+
 def test_code_for_one_row_is_batched(project):
     source = project("return self.gru(x, torch.zeros(1, 1, 4))[0]", built="Net(), torch.zeros(1, 5, 3)")
     converted, x = source.convert(), random(3, 9, 3)

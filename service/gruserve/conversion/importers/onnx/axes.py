@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import product
+from itertools import chain, product
 
 import numpy as np
 from onnx import ModelProto, TensorProto, numpy_helper
@@ -41,31 +41,30 @@ def first_run(runner: GraphRunner, model: ModelProto, ports: Sequence[Port]) -> 
     failures: list[Failed] = []
     tried = set()
 
-    def first_of(sizes: Iterable[tuple[int, int]]) -> tuple[Flow, int, int] | None:
+    def runs(sizes: Iterable[tuple[int, int]]) -> Iterator[tuple[Flow, int, int]]:
         for leading, others in sizes:
-            sized = tuple(with_sizes(ports, {p.name: (leading, *[others] * len(p.dims))[: len(p.dims)] for p in ports}))
-            if sized not in tried and all(
-                math.prod(port.shape({})) <= MAX_PROBE_ELEMENTS or not tried for port in sized
-            ):
+            shapes = {port.name: (leading, *[others] * len(port.dims))[: len(port.dims)] for port in ports}
+            sized = tuple(with_sizes(ports, shapes))
+            is_too_large = tried and any(math.prod(port.shape({})) > MAX_PROBE_ELEMENTS for port in sized)
+            if sized not in tried and not is_too_large:
                 tried.add(sized)
                 feeds = draw(sized, {}, Values.ONES)
                 try:
                     runner.run(model, feeds)
-                    return runner.follow(model, feeds), leading, others
+                    yield runner.follow(model, feeds), leading, others
                 except Failed as error:
                     failures.append(error)
-        return None
 
-    if not (found := first_of(_sizes_to_try(model))):
+    found = runs(_sizes_to_try(model))
+    if not (first := next(found, None)):
         raise Refusal(
             f"onnxruntime can't run it ({failures[0]}); export it again, or cut it with --inputs and --outputs"
         )
-    flow, leading, others = found
-    if _fewest_frames(flow) < _SEVERAL:
-        for sizes in (leading, 7 * others), (7 * leading, others), (7 * leading, 7 * others):
-            if (longer := first_of([sizes])) and _fewest_frames(longer[0]) > _fewest_frames(flow):
-                return longer[0]
-    return flow
+    flow, leading, others = next((each for each in chain([first], found) if _fewest_frames(each[0])), first)
+    if _fewest_frames(flow) >= _SEVERAL:
+        return flow
+    larger = runs([(leading, 7 * others), (7 * leading, others), (7 * leading, 7 * others)])
+    return next((each for each, _, _ in larger if _fewest_frames(each) > _fewest_frames(flow)), flow)
 
 
 def _fewest_frames(flow: Flow) -> int:
