@@ -30,7 +30,8 @@ class Island(StreamingOp):
         edit.rename(graph, names | {own: b.name(own) for own in self.node.output if own})
         graph.node[0].name = name
         b.graph.node.extend(graph.node)
-        return b.graph.node[-1]
+        placed: NodeProto = b.graph.node[-1]
+        return placed
 
 
 class Movement(Island):

@@ -39,7 +39,7 @@ def first_run(runner: GraphRunner, model: ModelProto, ports: Sequence[Port]) -> 
     The run is long enough for each recurrent node to get several frames, if the graph takes such a length.
     """
     failures: list[Failed] = []
-    tried = set()
+    tried: set[tuple[Port, ...]] = set()
 
     def runs(sizes: Iterable[tuple[int, int]]) -> Iterator[tuple[Flow, int, int]]:
         for leading, others in sizes:

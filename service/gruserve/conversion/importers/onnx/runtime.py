@@ -37,7 +37,7 @@ class Seen:
 def _hop(array: Array) -> int:
     if array.dtype.kind != "i" or array.ndim != 2 or min(array.shape) < 2:
         return 0
-    starts, places = np.indices(array.shape, sparse=True)
+    starts, places = np.arange(len(array))[:, None], np.arange(array.shape[1])
     return max(int(array[1, 0]), 0) if (array == starts * array[1, 0] + places).all() else 0
 
 

@@ -123,12 +123,10 @@ class _Rules:
     def _carried(self, node: NodeProto, recurrence: Recurrence, stem: str, number: int, bands: int) -> Carried:
         flow, axis, (taken, given) = self.flow, recurrence.state_batch_axis, recurrence.carried[number]
         start, rows = edit.slot(node.input, taken), flow.shape(recurrence.sequences[0])[1]
-        if recurrence.fused:
-            dtype, shape = flow.trace[node.input[0]].dtype, (1, rows, *flow.shape(node.input[2])[2:])
-        else:
-            dtype, shape = flow.trace[start].dtype if start in flow.trace else None, flow.shape(start)
-        if dtype is None or shape[axis : axis + 1] != (rows,):
+        shape = (1, rows, *flow.shape(node.input[2])[2:]) if recurrence.fused else flow.shape(start)
+        if shape[axis : axis + 1] != (rows,):
             raise LooksAhead("carries a value that has no batch axis")
+        dtype = flow.trace[node.input[0] if recurrence.fused else start].dtype
         if not edit.slot(node.output, given):
             edit.set_slot(node.output, given, f"{node.name}/final_{number}")
         has_start = bool(start and (start in flow.data or flow.trace[start].fill != 0))
@@ -253,7 +251,7 @@ def _einsum(raising: Raising, run: NodeRun) -> list[Value]:
     }
     if len(times) > 1:
         raise LooksAhead("relates every frame to every other")
-    return [_reduced("sum", fold("multiply", factors), range(len(result), len(letters)), letters.index(*times))]
+    return [_reduced("sum", fold("multiply", factors), range(len(result), len(letters)), letters.index(times.pop()))]
 
 
 def _backwards(raising: Raising, run: NodeRun) -> list[Value]:
