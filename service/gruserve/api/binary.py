@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from gruserve.sessions.steps import Outcome, Reply
 
 MEDIA_TYPE = "application/octet-stream"
 MAX_HEADER_BYTES = 2**16
+MAX_KEPT_IDS_BYTES = 2**13
 STEP_HEAD = struct.Struct("<QQ")
 STREAM_HEAD = struct.Struct("<II")
 HEADER_SIZE = struct.Struct("<I")
@@ -43,16 +45,22 @@ def read_stream_message(
         raise TooLarge(f"{count} steps are more than the limit of {max_steps} in a message; send them in parts")
     numbers = struct.unpack_from(f"<{count}q", message, STREAM_HEAD.size)
     sizes = struct.unpack_from(f"<{count}I", message, STREAM_HEAD.size + 8 * count)
-    ids = message[ids_start:start].decode(errors="replace")
-    if ids.count("\n") != count - 1 or start + sum(sizes) != len(message):
-        found = f"has {ids.count(chr(10)) + 1} ids and {len(message) - start} bytes of steps"
+    ids = message[ids_start:start]
+    if (id_count := ids.count(b"\n") + 1) != count or start + sum(sizes) != len(message):
+        found = f"has {id_count} ids and {len(message) - start} bytes of steps"
         raise BadInput(f"the message states {count} steps of {sum(sizes)} bytes in all, but {found} ({layout})")
     if min(numbers) < UNNUMBERED:
         raise BadInput(f"a step's number must be from 0 up, or {UNNUMBERED} for none, but one is {min(numbers)}")
-    keys = (owner + ids.replace("\n", "\n" + owner)).split("\n")
+    keys = (_keys if ids_size <= MAX_KEPT_IDS_BYTES else _keys.__wrapped__)(owner, ids)
     if sizes[0] and sizes.count(sizes[0]) == count:
         return keys, numbers, np.ndarray(count, f"V{sizes[0]}", message, start).tolist()
     return keys, numbers, [message[start : (start := start + size)] for size in sizes]
+
+
+@lru_cache(64)
+def _keys(owner: str, ids: bytes) -> list[str]:
+    """A connection names the same sessions again and again, and a string that is kept has its hash."""
+    return (owner + ids.decode(errors="replace").replace("\n", "\n" + owner)).split("\n")
 
 
 def stream_reply(outcomes: Sequence[Outcome]) -> bytes:

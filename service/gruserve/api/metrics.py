@@ -1,7 +1,7 @@
 """What /metrics shows. Requests are counted in plain lists, which Prometheus's client reads only when asked."""
 
 from bisect import bisect_left
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 
@@ -35,7 +35,7 @@ class Meter:
     """The requests of one route. On a WebSocket, a request is a message."""
 
     def __init__(self) -> None:
-        self.statuses: Counter[int] = Counter()
+        self.statuses: defaultdict[int, int] = defaultdict(int)
         self.seconds = Buckets(SECONDS)
 
     def count(self, status: int, seconds: float) -> None:

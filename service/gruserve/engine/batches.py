@@ -51,10 +51,10 @@ def run(model: Model, batch: Batch) -> Result:
     signature = model.signature
     arrays = model.run(batch.feeds)
     result = Result({}, {})
-    for tensor, array in zip(signature.state, arrays[len(signature.outputs) :], strict=True):
-        result.state[tensor.name] = array
-    for tensor, array in zip(signature.outputs, arrays, strict=False):
-        result.outputs[tensor.name] = array if tensor.pace is None else _unpad(tensor, array, batch, result)
+    for index, tensor in enumerate(signature.state, len(signature.outputs)):
+        result.state[tensor.name] = arrays[index]
+    for index, tensor in enumerate(signature.outputs):
+        result.outputs[tensor.name] = _unpad(tensor, arrays[index], batch, result) if tensor.pace else arrays[index]
     return result
 
 

@@ -136,9 +136,7 @@ class SharedScheduler(Scheduler):
         self._tasks: set[asyncio.Task[None]] = set()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks.add(asyncio.create_task(self._then_forget(work)))
 
     def run_now(self, model: Model, batch: Batch) -> Result:
         self._observe_rows(batch.rows)
@@ -168,6 +166,13 @@ class SharedScheduler(Scheduler):
         self._steps.close()
         self._predictions.close()
         self._long_thread.shutdown(wait=False, cancel_futures=True)
+
+    async def _then_forget(self, work: Coroutine[Any, Any, None]) -> None:
+        """A callback on the task would cost a further pass of the event loop."""
+        try:
+            await work
+        finally:
+            self._tasks.discard(asyncio.current_task())
 
     async def _run_long(self, model: Model, batch: Batch) -> Result:
         self._observe_rows(batch.rows)

@@ -136,7 +136,8 @@ class DirectHttp(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         self._idle = False
         lines = self._lines
-        self._unset_keepalive_if_required()
+        if self.timeout_keep_alive_task is not None:
+            self._unset_keepalive_if_required()
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserError:

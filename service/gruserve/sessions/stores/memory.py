@@ -26,7 +26,8 @@ class MemoryStore(Store):
         return len(self._live)
 
     async def load(self, keys: Sequence[str]) -> list[Session | None]:
-        return list(map(self._live.get, keys, map(self._tombstones.get, keys)))
+        found = list(map(self._live.get, keys))
+        return found if all(found) else list(map(self._tombstones.get, keys, found))
 
     async def commit(self, keys: Sequence[str], sessions: Sequence[Session]) -> Container[str]:
         """Steps have changed the sessions themselves, so only their order is left to do."""
