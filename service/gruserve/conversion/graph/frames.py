@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from gruserve.conversion.graph.lowering import LooksAhead, Lowering, Wire
 from gruserve.conversion.graph.shapes import BATCH, Dim, Length, is_timed
+from gruserve.conversion.onnx.builder import Builder
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def present(b: Lowering, length: Length) -> str | None:
     return b.op("Less", b.arange(frames.size), frames.count)
 
 
-def take_frames(b: Lowering, x: str, indices: str) -> str:
+def take_frames(b: Builder, x: str, indices: str) -> str:
     """x [batch, time, ...] at indices [batch, n], which are clamped to the axis."""
     clamped = b.op("Min", b.op("Max", indices, b.ints(0)), b.op("Sub", b.size(x, 1), b.ints(1)))
     return b.op("GatherND", x, b.unsqueeze(clamped, 2), batch_dims=1)

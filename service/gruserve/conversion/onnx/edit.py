@@ -1,8 +1,8 @@
 """Reads and edits an existing ONNX graph."""
 
 import heapq
-from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -80,6 +80,16 @@ def rename(graph: GraphProto, names: dict[str, str]) -> None:
         for node in inner.node:
             node.input[:] = [names.get(name, name) for name in node.input]
             node.output[:] = [names.get(name, name) for name in node.output]
+
+
+def bypass(graph: GraphProto, passes_on: Callable[[NodeProto], bool], keep: Container[str] = ()) -> None:
+    """Drops the nodes that only pass on their first input, unless they make a tensor whose name is to be kept."""
+    names: dict[str, str] = {}
+    for node in graph.node:
+        if node.output[0] not in keep and passes_on(node):
+            names[node.output[0]] = names.get(node.input[0], node.input[0])
+    replace_all(graph.node, [node for node in graph.node if node.output[0] not in names])
+    rename(graph, names)
 
 
 def replace_all(field: Any, items: Iterable[Any]) -> None:

@@ -111,8 +111,8 @@ def count_weights(model: ModelProto) -> int:
 
 
 def set_weights_aside(model: ModelProto, scratch: Path) -> None:
-    with (scratch / WEIGHTS).open("wb") as stream:
-        for tensor in model.graph.initializer:
+    with (scratch / WEIGHTS).open("ab") as stream:
+        for tensor in (tensor for tensor in model.graph.initializer if not tensor.external_data):
             if math.prod(tensor.dims) >= LARGE_ELEMENTS and tensor.data_type in _PLAIN_TYPES:
                 stream.write(bytes(-stream.tell() % _ALIGNMENT))
                 place = {"location": WEIGHTS, "offset": stream.tell(), "length": stream.write(_raw(tensor))}

@@ -19,6 +19,8 @@ from gruserve.bundle.laws import Predict
 from gruserve.conversion.graph.program import Program, Reference
 from gruserve.conversion.importers.onnx import runtime
 from gruserve.conversion.importers.onnx.fit import Fitted, fit
+from gruserve.conversion.importers.onnx.fusing.fuse import Fused, fuse_cells
+from gruserve.conversion.importers.onnx.fusing.masked import fuse_masked
 from gruserve.conversion.importers.onnx.graph_runner import GraphRunner, Source
 from gruserve.conversion.importers.onnx.guards import guard_lookups, guard_recurrent_nodes
 from gruserve.conversion.importers.onnx.layers import name_nodes_after_layers
@@ -95,6 +97,8 @@ def _adapt(request: Request, export: Export | None, sandbox: Sandbox) -> Importe
     opened = sandbox.call(open_graph, file, scratch.path, *cuts)
     sandbox.weight_bytes = max(sandbox.weight_bytes, (scratch.path / WEIGHTS).stat().st_size)
     sandbox.call(runtime.check_loads, opened.repaired, scratch.path)
+    fused = fuse_cells(sandbox, scratch.path, opened)
+    opened = fused.opened
     model = ModelProto.FromString(opened.repaired)
     declared = declared_inputs(model.graph)
     guard_lookups(model, declared)
@@ -114,7 +118,7 @@ def _adapt(request: Request, export: Export | None, sandbox: Sandbox) -> Importe
         )
         for port in fitted.inputs
     )
-    final, values = _finished(fitted, stateful, opened), runner.values
+    final, values = _finished(fitted, stateful, fused), runner.values
     if why_not_streaming:
         guard_recurrent_nodes(final, refuse_empty_rows=runner.judge is not None)
 
@@ -162,12 +166,13 @@ def _with_lifted_state(runner: GraphRunner, fitted: Fitted) -> tuple[Fitted, Sta
     return fitted, Stateful(fitted.model), why
 
 
-def _finished(fitted: Fitted, stateful: Stateful, opened: Opened) -> ModelProto:
+def _finished(fitted: Fitted, stateful: Stateful, fused: Fused) -> ModelProto:
     model = edit.copy_of(stateful.model)
+    fuse_masked(model, fused.masked)
     next_states = [replace(port, name=next_name(port.name)) for port in stateful.states]
     declare_ports(model.graph.input, fitted.inputs + stateful.states)
     declare_ports(model.graph.output, fitted.outputs + next_states)
-    name_nodes_after_layers(model.graph, opened.layers)
+    name_nodes_after_layers(model.graph, fused.opened.layers)
     return model
 
 

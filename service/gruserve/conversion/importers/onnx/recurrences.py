@@ -1,6 +1,8 @@
 """Recognises the nodes that walk along a sequence: fused ones, Scan, and the Loop that exporters make of a cell."""
 
-from dataclasses import dataclass
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 
 from onnx import GraphProto, NodeProto
 
@@ -8,6 +10,7 @@ from gruserve.conversion.importers.onnx.runtime import Trace
 from gruserve.conversion.onnx.edit import FUSED, attributes, reads, slot, subgraphs
 
 _SAME_NUMBER = ("Identity", "Cast", "Squeeze", "Unsqueeze", "Reshape")
+_REPLACES = "gruserve wrote this in place of "
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,39 @@ class Recurrence:
     @property
     def state_batch_axis(self) -> int:
         return int(self.fused)
+
+
+@dataclass(frozen=True)
+class Replaced:
+    """The Loop or Scan of the source that a node stands for. Stored sessions know its states by that loop's names.
+
+    numbers: for each state of the node, its place among those of the loop. Several nodes may share one loop.
+    """
+
+    op_type: str
+    name: str
+    numbers: list[int]
+
+    def note_on(self, node: NodeProto) -> None:
+        node.doc_string = _REPLACES + json.dumps(asdict(self))
+
+    @staticmethod
+    def noted_on(node: NodeProto) -> "Replaced | None":
+        is_noted = node.doc_string.startswith(_REPLACES)
+        return Replaced(**json.loads(node.doc_string.removeprefix(_REPLACES))) if is_noted else None
+
+
+def name_states(walkers: Sequence[tuple[NodeProto, Recurrence]]) -> list[dict[str, tuple[int, int]]]:
+    """For each node that walks along time, in the graph's order: its states, in their order, with their two slots."""
+    indices: dict[str, int] = {}
+    named = []
+    for node, recurrence in walkers:
+        loop = Replaced.noted_on(node)
+        stem = (loop or node).op_type.lower() + str(indices.setdefault((loop or node).name, len(indices)))
+        suffixes = loop.numbers if loop else "hc" if recurrence.fused else range(len(recurrence.carried))
+        states = zip(suffixes, recurrence.carried, strict=False)
+        named.append({f"{stem}_{suffix}": slots for suffix, slots in (sorted(states) if loop else states)})
+    return named
 
 
 def recurrence_of(node: NodeProto, trace: Trace) -> Recurrence | None:

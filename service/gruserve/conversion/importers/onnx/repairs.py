@@ -63,6 +63,10 @@ def open_graph(file: Path, scratch: Path, inputs: tuple[str, ...], outputs: tupl
     return Opened(original, model.SerializeToString(), digest, weight_count, producer, layers)
 
 
+def layers_of(model: ModelProto) -> tuple[Layer, ...]:
+    return describe_layers(model.graph, _element_types(model))
+
+
 def _settle_constants(model: ModelProto) -> None:
     """Makes every constant an initializer, and no initializer an input."""
     model.ir_version = max(model.ir_version, 4)

@@ -1,17 +1,19 @@
 """A cell run over a sequence: one fused ONNX node, or one projection and a scan where that node falls short."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
 from gruserve.bundle import Array
 from gruserve.conversion.graph.core import Op
-from gruserve.conversion.graph.frames import present, streamed, take_frames
+from gruserve.conversion.graph.frames import present, streamed
 from gruserve.conversion.graph.keras_form import call_with_weights
 from gruserve.conversion.graph.lowering import Lowering, Wire
 from gruserve.conversion.graph.shapes import BATCH, Dim, TensorType, expect, same, within_row
 from gruserve.conversion.ops.recurrent.cell import Cell
+from gruserve.conversion.ops.recurrent.fused import run_fused, run_real_frames
 from gruserve.errors import Unsupported
 
 T = TypeVar("T")
@@ -81,7 +83,7 @@ class Recurrent(Op, digest_name="Recurrent"):
             before = starts[0]
             if initial and not self.leads_with_state:
                 before = b.op("Where", started or b.constant(False), starts[0], b.constant(0, cell.dtype))
-            sequence, ends, has_frames = self._run_real_frames(b, x.name, real, starts, before)
+            sequence, ends, has_frames = run_real_frames(b, partial(self._run, b), x.name, real, starts, before)
             last = b.op("Where", has_frames, ends[0], before)
         for state, end in zip(carried, ends, strict=False):
             b.carry(state, end)
@@ -89,33 +91,11 @@ class Recurrent(Op, digest_name="Recurrent"):
             b.carry(started, b.op("Or", started, has_frames))
         return [sequence, last, *ends]
 
-    def _run_real_frames(
-        self, b: Lowering, x: str, real: str, starts: list[str], before: str
-    ) -> tuple[str, list[str], str]:
-        """Moves each row's real frames to the front, runs with lengths, and puts the outputs back."""
-        ranks = b.op("CumSum", b.cast(real, np.int64), b.constant(1, np.int64))
-        counts = b.slice(ranks, 1, -1)
-        times = b.op("Expand", b.arange(b.size(real, 1)), b.op("Shape", real))
-        places = b.op("Where", real, b.op("Sub", ranks, b.ints(1)), b.op("Add", counts, b.op("Sub", times, ranks)))
-        packed = take_frames(b, x, b.op("ScatterElements", times, places, times, axis=1))
-        # The fused node zeroes the state of an empty row, so such a row runs one frame and gets its state put back.
-        outputs, ends = self._run(b, packed, starts, b.op("Max", counts, b.ints(1)))
-        has_frames = b.op("Greater", counts, b.ints(0))
-        ends = [b.op("Where", has_frames, end, start) for end, start in zip(ends, starts, strict=True)]
-        return take_frames(b, b.op("Concat", b.unsqueeze(before, 1), outputs, axis=1), ranks), ends, has_frames
-
     def _run(self, b: Lowering, x: str, starts: list[str], lengths: str | None = None) -> tuple[str, list[str]]:
         fused = self.cell.fuses and not (b.for_cuda and self.cell.why_not_cudnn)
-        outputs, ends = (self._fused if fused else self._scanned)(b, b.transpose(x, 1, 0, 2), starts, lengths)
+        run = partial(run_fused, b, self.cell) if fused else partial(self._scanned, b)
+        outputs, ends = run(b.transpose(x, 1, 0, 2), starts, lengths)
         return b.transpose(outputs, 1, 0, 2), ends
-
-    def _fused(self, b: Lowering, x: str, starts: list[str], lengths: str | None) -> tuple[str, list[str]]:
-        weights = map(b.constant, self.cell.fused_weights())
-        per_row = b.cast(b.squeeze(lengths, 1), np.int32) if lengths else ""
-        inputs = [x, *weights, per_row, *(b.unsqueeze(start, 0) for start in starts)]
-        op_type = self.cell.kind.removeprefix("Simple")
-        outputs, *ends = b.multi(op_type, inputs, 1 + len(starts), **self.cell.fused_attributes())
-        return b.squeeze(outputs, 1), [b.squeeze(end, 0) for end in ends]
 
     def _scanned(self, b: Lowering, x: str, starts: list[str], lengths: str | None) -> tuple[str, list[str]]:
         cell, body = self.cell, b.inner()
