@@ -95,7 +95,8 @@ class _Trials:
             for seed, sizes in enumerate([*_USUAL_SIZES, *unrolled]):
                 with suppress(Exception):
                     feeds = _draw(ports, sizes, values, seed)
-                    if all(np.isfinite(x).all() for x in (answers := session.run(None, feeds))):
+                    answers = session.run(None, feeds)
+                    if all(np.isfinite(answer).all() for answer in answers):
                         self._answered.append((feeds, answers))
             if self._answered:
                 break
