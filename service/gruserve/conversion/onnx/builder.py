@@ -59,8 +59,9 @@ class Builder:
         self.graph.input.append(declare(name := self.fresh("input"), dtype))
         return name
 
-    def gives(self, x: str, dtype: DTypeLike) -> None:
-        self.graph.output.append(declare(self.op("Identity", x), dtype))
+    def gives(self, x: str, dtype: DTypeLike, rank: int | None = None) -> None:
+        """A Scan fails if onnxruntime can neither infer the rank of a result nor is told it."""
+        self.graph.output.append(declare(self.op("Identity", x), dtype, None if rank is None else [None] * rank))
 
     def scan(self, body: Self, starts: Sequence[str], sequences: Sequence[str], **settings: Any) -> list[str]:
         """`body` takes the states and a frame of each sequence, and gives the next states and the frames to stack."""

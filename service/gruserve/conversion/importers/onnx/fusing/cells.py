@@ -86,7 +86,8 @@ def _inputs(step: Step, core: list[NodeProto], reached: set[str], known: set[str
 
     paths = [origins(node, name) for node, name in entering if name not in from_masks]
     common = [name for name in paths[0] if all(name in path for path in paths)] if paths else []
-    if not common or len(masks) > 1 or any(name in step.traced.data for node in core for name in node.input):
+    steady = {name for node in core for name in node.input} - step.varying
+    if not common or len(masks) > 1 or steady & step.traced.data:
         raise NoMatch("it has other inputs than a cell")
     return common[0], masks[0] if masks else None
 

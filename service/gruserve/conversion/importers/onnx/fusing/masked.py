@@ -50,7 +50,7 @@ class MaskedCell:
         before[Role.ZEROED] = body.constant(0, np.float32)
         after = {role: body.op("Where", is_real, ends[role is Role.MEMORY], old) for role, old in before.items()}
         for role in (*self.carried, self.output):
-            body.gives(after[role], np.float32)
+            body.gives(after[role], np.float32, rank=2)
         edit.tidy(body.graph)
         return b.scan(body, starts, [x, mask])
 

@@ -91,7 +91,7 @@ class Part:
         graph.initializer.extend(tensor for tensor in traced.model.graph.initializer if tensor.name in read)
         read -= {tensor.name for tensor in graph.initializer}
         self._inputs = {name: given[name] if name in given else traced[name] for name in sorted(read)}
-        graph.input.extend(edit.declare(name, value.dtype) for name, value in self._inputs.items())
+        graph.input.extend(edit.declare(name, value.dtype, [None] * value.ndim) for name, value in self._inputs.items())
         for name in self._wanted:
             graph.output.add(name=name)
         model = ModelProto(ir_version=traced.model.ir_version, opset_import=traced.model.opset_import, graph=graph)

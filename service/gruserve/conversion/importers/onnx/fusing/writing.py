@@ -122,6 +122,6 @@ def write_scan(b: Builder, step: Step) -> Written:
         body.node(node.op_type, inputs, outputs)
         body.graph.node[-1].attribute.extend(node.attribute)
     for name in (*(state.after for state in step.states), *step.stacked):
-        body.gives(names[name], step.example[name].dtype)
+        body.gives(names[name], step.example[name].dtype, step.example[name].ndim)
     results = b.scan(body, [_start(b, step, state, sequences[0]) for state in step.states], sequences)
     return Written(results[: len(step.states)], results[len(step.states) :])
