@@ -82,12 +82,12 @@ def rename(graph: GraphProto, names: dict[str, str]) -> None:
             node.output[:] = [names.get(name, name) for name in node.output]
 
 
-def bypass(graph: GraphProto, passes_on: Callable[[NodeProto], bool], keep: Container[str] = ()) -> None:
-    """Drops the nodes that only pass on their first input, unless they make a tensor whose name is to be kept."""
+def bypass(graph: GraphProto, passed_on: Callable[[NodeProto], str | None], keep: Container[str] = ()) -> None:
+    """Drops the nodes that only pass on a tensor, unless they give it a name that is to be kept."""
     names: dict[str, str] = {}
     for node in graph.node:
-        if node.output[0] not in keep and passes_on(node):
-            names[node.output[0]] = names.get(node.input[0], node.input[0])
+        if node.output[0] not in keep and (name := passed_on(node)):
+            names[node.output[0]] = names.get(name, name)
     replace_all(graph.node, [node for node in graph.node if node.output[0] not in names])
     rename(graph, names)
 

@@ -21,7 +21,12 @@ from gruserve.conversion.onnx.edit import subgraphs
 from gruserve.conversion.ops.activation import FUNCTIONS, OLD_HARD_SIGMOID
 from gruserve.conversion.ops.recurrent.cell import Cell
 
-_GATE_FUNCTIONS = ("sigmoid", "hard_sigmoid", OLD_HARD_SIGMOID)
+# Each with the scales and shifts that take a tensor to its argument. Optimisers merge a hard sigmoid's with the weights.
+_GATE_FUNCTIONS = {
+    "sigmoid": [(1.0, 0.0)],
+    "hard_sigmoid": [(1.0, 0.0), (1.0, -3.0), (6.0, 0.0), (6.0, -3.0)],
+    OLD_HARD_SIGMOID: [(1.0, 0.0)],
+}
 # Whatever a function gives is also a linear function of itself, so that comes last.
 _FUNCTIONS = sorted((name for name, function in FUNCTIONS.items() if function.fused), key=lambda name: name == "linear")
 _LINEAR = (*PRODUCTS, "Add", "Mul", "Split", "Slice", "Squeeze", "Unsqueeze", "Reshape", "Cast")
@@ -93,11 +98,18 @@ def _inputs(step: Step, core: list[NodeProto], reached: set[str], known: set[str
 
 
 class _Block(NamedTuple):
-    """As many columns of a tensor as the cell has units, with their values in some probes."""
+    """As many columns of a tensor as the cell has units, with their values in some probes, scaled and shifted."""
 
     name: str
     columns: slice
     value: Array
+    scale: float = 1.0
+    shift: float = 0.0
+
+    def moved(self, scale: float, shift: float = 0.0) -> "_Block":
+        return _Block(
+            self.name, self.columns, scale * self.value + shift, scale * self.scale, scale * self.shift + shift
+        )
 
 
 class _Weights(NamedTuple):
@@ -136,7 +148,7 @@ class _Search:
     def _gates(self, function: str) -> list[tuple[_Block, _Block]]:
         """What goes into the function, and what comes out."""
         gates: list[tuple[_Block, _Block]] = []
-        for block in self._blocks:
+        for block in (block.moved(*form) for form in _GATE_FUNCTIONS[function] for block in self._blocks):
             wanted = _apply(function, block.value)
             results = [other for other in self._blocks if _near(other.value, wanted)]
             if results and not any(_near(block.value, earlier.value) for earlier, _ in gates):
@@ -151,9 +163,9 @@ class _Search:
                 kept = _apply(gate, sign * update.value)
                 for function, candidate in product(_FUNCTIONS, self._blocks):
                     if _near(kept * before + (1 - kept) * _apply(function, candidate.value), after):
-                        z, r = self._weights([update, reset])
+                        z, r = self._weights([update.moved(sign), reset])
                         n, recalled = self._candidate_weights(candidate, reset_value.name)
-                        weights = _joined([_Weights(*(sign * each for each in z)), r, n])
+                        weights = _joined([z, r, n])
                         yield Cell("GRU", *weights, np.pad(recalled, (2 * self._units, 0)), function, gate)
                         yield Cell("GRU", *weights, None, function, gate)
 
@@ -182,9 +194,10 @@ class _Search:
                 run(zeros | {self._x: units[:, :features].reshape(x.shape), hidden.before: units[:, features:]})
             )
         found = []
-        for name, columns, _ in blocks:
+        for name, columns, _, scale, shift in blocks:
             matrix = np.concatenate([answer[name][:, columns] - bias[name][:, columns] for answer in answers]) / _HUGE
-            found.append(_Weights(matrix[:features], matrix[features:][: self._units], bias[name][0, columns]))
+            kernel, recurrent_kernel = np.split(scale * matrix[: features + self._units], [features])
+            found.append(_Weights(kernel, recurrent_kernel, scale * bias[name][0, columns] + shift))
         return found
 
     def _candidate_weights(self, block: _Block, reset: str) -> tuple[_Weights, Array]:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -137,12 +138,7 @@ def _fused_loop(trials: _Trials, name: str) -> Iterator[tuple[ModelProto, Writte
 def _rolled_up(trials: _Trials) -> Iterator[tuple[ModelProto, Written]]:
     plain = edit.copy_of(trials.model)
     traced = trials.trace(plain)
-
-    def changes_nothing(node: NodeProto) -> bool:
-        is_tensor = node.op_type in ("Identity", "Cast") and node.input[0] in traced
-        return is_tensor and traced[node.input[0]].dtype == traced[node.output[0]].dtype
-
-    edit.bypass(plain.graph, changes_nothing, keep={value.name for value in plain.graph.output})
+    edit.bypass(plain.graph, partial(_passed_on, traced), keep={value.name for value in plain.graph.output})
     for (length, picks), backward in product(find_picks(traced.on(plain)).items(), (False, True)):
         for fuse in (True, False):
             with suppress(Exception):
@@ -151,3 +147,18 @@ def _rolled_up(trials: _Trials) -> Iterator[tuple[ModelProto, Written]]:
                 written = roll_up(Builder.of(candidate), own, Timeline(own, picks, length, backward), fuse)
                 trials.fix_length(candidate, length)
                 yield candidate, written
+
+
+def _passed_on(traced: Traced, node: NodeProto) -> str | None:
+    """Tracing leaves casts to the same type, and choices that no value of the inputs decides."""
+    is_settled = node.op_type in ("Where", "If") and node.input[0] not in traced.data
+    if node.op_type == "Where" and is_settled:
+        sources = node.input[1:2] if traced[node.input[0]].all() else []
+    elif is_settled and len(node.output) == 1:
+        sources = [name for name in edit.reads(node) if name in traced.data]
+    else:
+        sources = node.input if node.op_type in ("Identity", "Cast") else []
+    if len(sources) != 1 or sources[0] not in traced:
+        return None
+    before, after = traced[sources[0]], traced[node.output[0]]
+    return sources[0] if before.dtype == after.dtype and np.array_equal(before, after) else None

@@ -55,7 +55,7 @@ def _opened(b: Builder, node: NodeProto, before: int) -> _Body:
     body = GraphProto()
     body.CopyFrom(edit.subgraphs(node)[0])
     edit.rename(body, {name: b.fresh("step") for name in sorted(edit.defined_in(body)) if name})
-    edit.bypass(body, lambda child: child.op_type == "Identity")
+    edit.bypass(body, lambda child: child.input[0] if child.op_type == "Identity" else None)
     inputs, outputs = [value.name for value in body.input], [value.name for value in body.output]
     unchanged = set()
     if node.op_type == "Loop":

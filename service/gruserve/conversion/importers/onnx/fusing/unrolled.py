@@ -19,6 +19,7 @@ from gruserve.conversion.importers.onnx.fusing.traced import (
     Part,
     Traced,
     Values,
+    downstream,
     like,
     same,
     upstream,
@@ -59,7 +60,8 @@ class _Unrolled:
         shapes = [sorted(traced[name].shape for name in names) for names in (self.taken, self.given)]
         if not self.given or shapes[0] != shapes[1]:
             raise NoMatch("the frames hand on no state")
-        last = [name for name, time in timeline.time.items() if time == timeline.length - 1]
+        later = downstream(traced.nodes, (frames.source for _, frames in self.stacks))
+        last = [name for name, time in timeline.time.items() if time == timeline.length - 1 and name not in later]
         self._lasts = [name for name in last if traced[name].shape in shapes[0]]
         self._probes = self._probe([*self.taken, *self._lasts, *(frames.source for _, frames in self.stacks)])
 
