@@ -24,6 +24,7 @@ class Kind(Enum):
     SAVED_MODEL = "a TensorFlow SavedModel"
     TF_CHECKPOINT = "a TensorFlow checkpoint"
     FROZEN_GRAPH = "a TensorFlow graph"
+    TFLITE = "a TensorFlow Lite model"
     ONNX = "an ONNX model"
     TORCH = "a PyTorch checkpoint"
     SAFETENSORS = "a safetensors file"
@@ -32,7 +33,6 @@ class Kind(Enum):
     ZEROS = "filled with zeros, like a download that never arrived"
     LFS_POINTER = "a Git LFS pointer"
     BROKEN_ZIP = "a truncated or damaged zip archive"
-    TFLITE = "a TensorFlow Lite model"
     PICKLE = "a Python pickle"
     NUMPY = "a NumPy array file"
     ARCHITECTURE = "a Keras architecture in JSON, without weights"
@@ -54,7 +54,8 @@ class Kind(Enum):
 CHECKPOINTS = frozenset(
     {
         *(Kind.HDF5, Kind.KERAS_ZIP, Kind.KERAS_FOLDER, Kind.KERAS_SHARDS),
-        *(Kind.SAVED_MODEL, Kind.TF_CHECKPOINT, Kind.FROZEN_GRAPH, Kind.ONNX, Kind.TORCH, Kind.SAFETENSORS),
+        *(Kind.SAVED_MODEL, Kind.TF_CHECKPOINT, Kind.FROZEN_GRAPH, Kind.TFLITE),
+        *(Kind.ONNX, Kind.TORCH, Kind.SAFETENSORS),
     }
 )
 

@@ -21,7 +21,6 @@ _WAYS_OUT = {
     Kind.BROKEN_ZIP: _COPY_AGAIN,
     Kind.LFS_POINTER: "fetch the real file with `git lfs pull`",
     Kind.HTML: "download the raw file instead of the page that shows it",
-    Kind.TFLITE: "give the Keras model or SavedModel that it was made from",
     Kind.PICKLE: "opening one can run code, so save the model with model.save(), or with torch.save(state_dict)",
     Kind.NUMPY: "put the arrays into their model, and save that",
     Kind.ARCHITECTURE: "give the weights file as the source, and this file as --architecture",
@@ -53,6 +52,10 @@ def import_checkpoint(request: Request) -> Imported:
             from gruserve.conversion.importers.tensorflow_graphs.importer import import_frozen_graph
 
             return import_frozen_graph(request)
+        case Kind.TFLITE:
+            from gruserve.conversion.importers.tensorflow_graphs.tflite import import_tflite
+
+            return import_tflite(request)
         case Kind.ONNX:
             from gruserve.conversion.importers.onnx.importer import import_onnx
 

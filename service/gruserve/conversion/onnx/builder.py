@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
-from onnx import GraphProto, ModelProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from gruserve.conversion.onnx.edit import END, all_graphs, all_nodes, declare, defined_in, element_type, opset_of
 
@@ -54,6 +54,13 @@ class Builder:
 
     def op(self, op: str, *inputs: str, **settings: Any) -> str:
         return self.multi(op, inputs, 1, **settings)[0]
+
+    def replace(self, node: NodeProto, values: Sequence[str]) -> None:
+        """Has `values` stand for the outputs of `node`, which is left with none, for `tidy` to drop."""
+        for name, value in zip(node.output, values, strict=False):
+            if name and value:
+                self.node("Identity", [value], [name])
+        del node.output[:]
 
     def takes(self, dtype: DTypeLike) -> str:
         self.graph.input.append(declare(name := self.fresh("input"), dtype))

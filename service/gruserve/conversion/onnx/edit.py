@@ -61,6 +61,10 @@ def defined_in(graph: GraphProto) -> set[str]:
     return given | {name for node in graph.node for name in node.output}
 
 
+def makers_of(nodes: Iterable[NodeProto]) -> dict[str, NodeProto]:
+    return {name: node for node in nodes for name in node.output if name}
+
+
 def reads(node: NodeProto) -> list[str]:
     """The node's inputs, and whatever its sub-graphs take from around them."""
     names = list(node.input)

@@ -4,13 +4,15 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from gruserve.bundle import Array
 from gruserve.conversion.importers.tensorflow_graphs import screening
 from gruserve.conversion.importers.tensorflow_graphs.frozen import read_message
 from gruserve.conversion.importers.tensorflow_graphs.to_onnx import first_line
 from gruserve.errors import Refusal
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -78,15 +80,17 @@ def load_signature(folder: Path) -> Served:
         root = tf.saved_model.load(str(folder), tags=list(meta.meta_info_def.tags))
         function = root.signatures[key]
     except Exception as error:
-        raise Refusal(f"{folder} is damaged or incomplete ({first_line(error)}); copy or export it again") from error
+        raise Refusal(
+            f"{folder} can't be loaded by TensorFlow ({first_line(error)}); copy or export it again"
+        ) from error
     results = function.structured_outputs
     inputs = dict(zip(function._arg_keywords, (tensor.name for tensor in function.inputs), strict=False))
     outputs = dict(zip(sorted(results), (tensor.name for tensor in function.outputs), strict=False))
     saved_with = f"TensorFlow {meta.meta_info_def.tensorflow_version}".strip()
-    return Served(root, function, _in_natural_order(inputs), _in_natural_order(outputs), _written(function), saved_with)
+    return Served(root, function, in_natural_order(inputs), in_natural_order(outputs), _written(function), saved_with)
 
 
-def _in_natural_order(tensors: dict[str, str]) -> dict[str, str]:
+def in_natural_order(tensors: dict[str, T]) -> dict[str, T]:
     return dict(sorted(tensors.items(), key=lambda item: re.sub(r"\d+", lambda digits: digits[0].zfill(9), item[0])))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from gruserve.errors import Refusal
 
+_CUT_IT_OFF = "cut it off with --inputs and --outputs"
 _REACHES_OUTSIDE = re.compile(
     "File|Dataset|Iterator|Reader|Record|PyFunc|Callback|Rpc|RPC|Debug|Dump|Print|Summary|Save|Restore|Checkpoint"
     "|Immutable|Load|Vocab|Send|Recv|Remote|Collective|Nccl|Xla|TPU|Abort"
@@ -52,7 +53,7 @@ def with_callees(graph: Any, nodes: Iterable[Any]) -> Iterator[Any]:
                 pending += unvisited.pop(name).node_def
 
 
-def refuse_side_effects(file: Path, graph: Any, nodes: Iterable[Any]) -> None:
+def refuse_side_effects(file: Path, graph: Any, nodes: Iterable[Any], way_out: str = _CUT_IT_OFF) -> None:
     from tensorflow.python.framework import op_def_registry
 
     functions = functions_of(graph)
@@ -62,12 +63,12 @@ def refuse_side_effects(file: Path, graph: Any, nodes: Iterable[Any]) -> None:
         if (definition := op_def_registry.get(node.op)) is None:
             raise Refusal(
                 f"{file}: node {node.name!r} is a custom operation, {node.op}, and no operation library is ever "
-                "loaded; export the model without it, or cut it off with --inputs and --outputs"
+                f"loaded; export the model without it, or {way_out}"
             )
         if _REACHES_OUTSIDE.search(node.op) or (definition.is_stateful and not _HARMLESS_STATEFUL.match(node.op)):
             raise Refusal(
                 f"{file}: node {node.name!r} ({node.op}) could reach files, the network or Python, so the graph is "
-                "not run; export the model without it, or cut it off with --inputs and --outputs"
+                f"not run; export the model without it, or {way_out}"
             )
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +17,14 @@ from gruserve.conversion.importers.request import Imported, Request
 from gruserve.conversion.onnx.edit import all_nodes, rename
 from gruserve.errors import Refusal
 
-_OPSET = 17
+OPSET = 17
 
 
-def graph_to_onnx(graph_def: Any, inputs: Sequence[str], outputs: Sequence[str], what: str) -> onnx.ModelProto:
-    """`inputs` and `outputs` are tensor names, such as "x:0". `what` starts a refusal."""
-    import tf2onnx
-
+def translated(translate: Callable[[], onnx.ModelProto], what: str, way_out: str) -> onnx.ModelProto:
+    """`what` starts a refusal."""
     silence_converters()
-    way_out = "give --architecture, or cut the graph with --inputs and --outputs"
     try:
-        model: onnx.ModelProto
-        model, _ = tf2onnx.convert.from_graph_def(graph_def, "graph", list(inputs), list(outputs), opset=_OPSET)
+        model = translate()
     except Exception as error:
         raise Refusal(f"{what} can't be translated to ONNX ({first_line(error)}); {way_out}") from error
     for node in all_nodes(model.graph):
@@ -66,7 +62,29 @@ def import_graph(
     sandbox: Sandbox | None = None,
 ) -> Imported:
     """`inputs` and `outputs` give the graph's tensor for each name that the bundle is to have."""
-    model = graph_to_onnx(graph_def, list(inputs.values()), list(dict.fromkeys(outputs.values())), str(request.source))
+    import tf2onnx
+
+    tensors = list(inputs.values()), list(dict.fromkeys(outputs.values()))
+    model = translated(
+        lambda: tf2onnx.convert.from_graph_def(graph_def, "graph", *tensors, opset=OPSET)[0],
+        str(request.source),
+        "give --architecture, or cut the graph with --inputs and --outputs",
+    )
+    return import_model(request, model, inputs, outputs, origin, digest, source, warnings, sandbox)
+
+
+def import_model(
+    request: Request,
+    model: onnx.ModelProto,
+    inputs: dict[str, str],
+    outputs: dict[str, str],
+    origin: Origin,
+    digest: str,
+    source: Source,
+    warnings: tuple[str, ...] = (),
+    sandbox: Sandbox | None = None,
+) -> Imported:
+    """As `import_graph`, for a graph that is translated already."""
     graph = model.graph
     public = inputs.keys() | outputs.keys()
     declared = {value.name: value for value in (*graph.input, *graph.output)}

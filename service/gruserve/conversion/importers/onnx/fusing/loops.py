@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, helper
 
-from gruserve.conversion.importers.onnx.fusing.masked import replace_outputs
 from gruserve.conversion.importers.onnx.fusing.step import Frames, State, Step
 from gruserve.conversion.importers.onnx.fusing.traced import (
     NoMatch,
@@ -14,7 +13,6 @@ from gruserve.conversion.importers.onnx.fusing.traced import (
     Traced,
     Values,
     downstream,
-    makers_of,
     upstream,
     value_reads,
 )
@@ -84,7 +82,7 @@ def _fuse_scan(b: Builder, traced: Traced, node: NodeProto, body: _Body) -> Writ
     stacks = [along("output", at, name) for at, name in enumerate(node.output[count:])]
     written = write_fused(b, Step(traced, body.nodes, states, frames, body.outputs[count:], node))
     stacked = [each.put(b, x, traced[each.source].ndim) for each, x in zip(stacks, written.stacked, strict=True)]
-    replace_outputs(b, node, [*written.ends, *stacked])
+    b.replace(node, [*written.ends, *stacked])
     return written
 
 
@@ -118,14 +116,14 @@ def _fuse_loop(b: Builder, traced: Traced, node: NodeProto, body: _Body) -> Writ
             if reader.op_type != "ConcatFromSequence" or not settings.get("new_axis"):
                 raise NoMatch("a list is not stacked")
             rank = traced[reader.output[0]].ndim
-            replace_outputs(b, reader, [b.move_axis(results[index], rank, 0, settings["axis"] % rank)])
-    replace_outputs(b, node, [results.get(index, "") for index in range(len(node.output))])
+            b.replace(reader, [b.move_axis(results[index], rank, 0, settings["axis"] % rank)])
+    b.replace(node, [results.get(index, "") for index in range(len(node.output))])
     return written
 
 
 def _appended(traced: Traced, body: _Body, start: str, before: str, after: str) -> str:
     """What each round adds to a list that starts empty."""
-    insert = makers_of(body.nodes).get(after)
+    insert = edit.makers_of(body.nodes).get(after)
     is_empty = start in traced.makers and traced.makers[start].op_type == "SequenceEmpty"
     if not (is_empty and insert and insert.op_type == "SequenceInsert" and insert.input[:-1] == [before]):
         raise NoMatch("a list is not only appended to")
@@ -161,7 +159,7 @@ class _Counting:
         starts = [node.input[1], *(node.input[index + 2] for index in self._counters)]
         nodes = upstream(body.nodes, [*following, *indices])
         outer = {name for child in nodes for name in edit.reads(child)} | {*following, node.input[0], *starts}
-        outer -= {"", *self.names, *makers_of(nodes)}
+        outer -= {"", *self.names, *edit.makers_of(nodes)}
         if any(name not in traced or name in traced.data for name in outer):
             raise NoMatch("values decide when it ends")
         values = [np.array(0), *(traced[name] if name else np.array(True) for name in starts)]

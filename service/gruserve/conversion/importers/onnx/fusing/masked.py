@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 import numpy as np
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto
 
 from gruserve.conversion.onnx import edit
 from gruserve.conversion.onnx.builder import Builder
@@ -81,14 +81,6 @@ def fuse_masked(model: ModelProto, masked: Mapping[str, MaskedCell]) -> None:
     b = Builder.of(model)
     for node in [node for node in model.graph.node if node.op_type == "Scan" and node.name in masked]:
         *starts, x, mask = node.input
-        replace_outputs(b, node, masked[node.name].as_fused(b, starts, x, mask))
+        b.replace(node, masked[node.name].as_fused(b, starts, x, mask))
         next(each for each in reversed(model.graph.node) if each.op_type in edit.FUSED).name = node.name
     edit.tidy(model.graph)
-
-
-def replace_outputs(b: Builder, node: NodeProto, values: Sequence[str]) -> None:
-    """Leaves `node` with no outputs, for `tidy` to drop."""
-    for name, value in zip(node.output, values, strict=False):
-        if name and value:
-            b.node("Identity", [value], [name])
-    del node.output[:]

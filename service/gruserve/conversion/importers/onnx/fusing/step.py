@@ -7,9 +7,9 @@ import numpy as np
 from onnx import NodeProto
 
 from gruserve.bundle import Array
-from gruserve.conversion.importers.onnx.fusing.traced import Part, Traced, Values, downstream, like, makers_of
+from gruserve.conversion.importers.onnx.fusing.traced import Part, Traced, Values, downstream, like
 from gruserve.conversion.onnx.builder import Builder
-from gruserve.conversion.onnx.edit import END
+from gruserve.conversion.onnx.edit import END, makers_of
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,10 +25,6 @@ def same(got: Array, wanted: Array, bound: float = FLOAT32_BOUND) -> bool:
     return difference([got], [wanted], by_largest=True) <= bound
 
 
-def makers_of(nodes: Iterable[NodeProto]) -> dict[str, NodeProto]:
-    return {name: node for node in nodes for name in node.output if name}
-
-
 def value_reads(node: NodeProto) -> list[str]:
     return [] if node.op_type in _MEASURES else edit.reads(node)
 
@@ -59,7 +55,7 @@ class Traced:
     def __init__(self, model: ModelProto, scratch: Path, feeds: Values, values: Values | None = None) -> None:
         self.model, self.scratch = model, scratch
         self.nodes = list(model.graph.node)
-        self.makers = makers_of(self.nodes)
+        self.makers = edit.makers_of(self.nodes)
         self.data, self.sized = downstream(self.nodes, feeds), downstream(self.nodes, feeds, shapes_too=True)
         self._feeds, self._constants = feeds, {tensor.name for tensor in model.graph.initializer}
         self._values = dict(values or Part(self, self.nodes, feeds, self.makers)(feeds))
@@ -87,7 +83,7 @@ class Part:
         graph = GraphProto(name="part", node=upstream(nodes, self._wanted, given))
         for node in graph.node:
             node.output[:] = [f"{name}/cut off" if name in given else name for name in node.output]
-        read = {name for node in graph.node for name in edit.reads(node)} - makers_of(graph.node).keys()
+        read = {name for node in graph.node for name in edit.reads(node)} - edit.makers_of(graph.node).keys()
         graph.initializer.extend(tensor for tensor in traced.model.graph.initializer if tensor.name in read)
         read -= {tensor.name for tensor in graph.initializer}
         self._inputs = {name: given[name] if name in given else traced[name] for name in sorted(read)}

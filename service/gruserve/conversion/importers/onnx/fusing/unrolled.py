@@ -11,7 +11,6 @@ from itertools import chain, islice, permutations, product
 import numpy as np
 from onnx import NodeProto
 
-from gruserve.conversion.importers.onnx.fusing.masked import replace_outputs
 from gruserve.conversion.importers.onnx.fusing.picks import Timeline
 from gruserve.conversion.importers.onnx.fusing.step import Frames, State, Step
 from gruserve.conversion.importers.onnx.fusing.traced import (
@@ -38,7 +37,7 @@ def roll_up(b: Builder, traced: Traced, timeline: Timeline, fuse: bool) -> Writt
     ends = unrolled.ends(step)
     written = (write_fused if fuse else write_scan)(b, step)
     for (node, frames), stacked in zip(unrolled.stacks, written.stacked, strict=True):
-        replace_outputs(b, node, [frames.put(b, stacked, traced[frames.source].ndim)])
+        b.replace(node, [frames.put(b, stacked, traced[frames.source].ndim)])
     for name, index in ends.items():
         outputs = traced.makers[name].output
         outputs[list(outputs).index(name)] = b.fresh("unrolled")
