@@ -7,6 +7,7 @@ import numpy as np
 from gruserve.bundle import Array
 
 FLOAT32_BOUND = 2e-5
+HALF_BOUND = 1e-2
 
 
 def difference(got: Sequence[Array], expected: Sequence[Array], *, by_largest: bool = False) -> float:

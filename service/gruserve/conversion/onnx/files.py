@@ -122,6 +122,13 @@ def set_weights_aside(model: ModelProto, scratch: Path) -> None:
                     tensor.external_data.add(key=key, value=str(value))
 
 
+def array_of(tensor: TensorProto, scratch: Path) -> Array:
+    """Leaves the tensor as it is, where onnx would load its data into it."""
+    copy = TensorProto()
+    copy.CopyFrom(tensor)
+    return numpy_helper.to_array(copy, str(scratch))
+
+
 def write_model(model: ModelProto, scratch: Path, file: Path) -> None:
     """One self-contained file."""
     model = copy_of(model)

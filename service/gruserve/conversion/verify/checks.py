@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from gruserve.bundle import Array
-from gruserve.bundle.closeness import FLOAT32_BOUND, difference
+from gruserve.bundle.closeness import FLOAT32_BOUND, HALF_BOUND, difference
 from gruserve.bundle.laws import Predict, Runs
 from gruserve.conversion.graph.core import Graph
 from gruserve.conversion.graph.program import Program, Reference
@@ -18,7 +18,6 @@ from gruserve.conversion.verify.written import open_written
 from gruserve.errors import GruserveError, Refusal
 
 FLOAT64_BOUND = 1e-10
-HALF_BOUND = 1e-2
 # Two float32 evaluations round differently, so either may be some times further from the truth than the other.
 ROUNDING_MARGIN = 16
 LOOSEST_BOUND = 1e-2

@@ -15,6 +15,7 @@ import numpy as np
 from onnx import ModelProto
 
 from gruserve.bundle import ONNX_GRAPH, Array, Origin, Signature, next_name
+from gruserve.bundle.closeness import HALF_BOUND
 from gruserve.bundle.laws import Predict
 from gruserve.conversion.graph.program import Program, Reference
 from gruserve.conversion.importers.onnx import runtime
@@ -85,9 +86,7 @@ def _naming(file: Path) -> Iterator[None]:
     except NeverEnds as error:
         raise Refusal(f"{file}: the graph seems never to end ({error}); check the conditions of its loops") from error
     except Failed as error:
-        raise Refusal(
-            f"{file}: the graph is damaged, or onnxruntime can't run it ({error}); export it again"
-        ) from error
+        raise Refusal(f"{file}: onnxruntime can't run the graph ({error}); export it again") from error
 
 
 def _adapt(request: Request, export: Export | None, sandbox: Sandbox) -> Imported:
@@ -136,12 +135,12 @@ def _adapt(request: Request, export: Export | None, sandbox: Sandbox) -> Importe
         draw=draw_inputs,
         lookup_weight_count=min(count_lookup_weights(model.graph), opened.weight_count),
     )
-    warnings = export.warnings if export else ()
+    warnings = (export.warnings if export else ()) + opened.warnings
     if fitted.why_not_batching:
         warnings += (f"requests can't be batched, and each runs alone: {fitted.why_not_batching}",)
     warnings += tuple(_freed_warning(fitted, clock, frames) for clock, frames in fitted.freed_lengths.items())
     origin = export.origin if export else Origin("ONNX", opened.producer)
-    return Imported(origin, program, [_reference(source.name, run, fitted)], warnings)
+    return Imported(origin, program, [_reference(source.name, run, fitted, opened)], warnings)
 
 
 def _freed_warning(fitted: Fitted, clock: str, frames: int) -> str:
@@ -179,7 +178,7 @@ def _finished(fitted: Fitted, stateful: Stateful, fused: Fused) -> ModelProto:
 def _on_onnxruntime(runner: GraphRunner, opened: Opened, scratch: _Scratch, fitted: Fitted) -> Source:
     graph, name = opened.original, "the original graph on onnxruntime"
     try:
-        runner.sandbox.call(runtime.check_loads, graph, scratch.path)
+        runner.sandbox.call(runtime.check_loads, graph, scratch.path, not opened.widened)
         runs = not any(port.dtype == np.float64 for port in fitted.inputs + fitted.outputs)
     except Failed:
         runs = False
@@ -188,7 +187,7 @@ def _on_onnxruntime(runner: GraphRunner, opened: Opened, scratch: _Scratch, fitt
 
     @cache
     def session() -> Any:
-        return open_session(graph, scratch.path)
+        return open_session(graph, scratch.path, not opened.widened)
 
     def run(arrays: list[Array]) -> list[Array]:
         feeds = {value.name: array for value, array in zip(session().get_inputs(), arrays, strict=True)}
@@ -197,7 +196,7 @@ def _on_onnxruntime(runner: GraphRunner, opened: Opened, scratch: _Scratch, fitt
     return Source(name, run)
 
 
-def _reference(name: str, run: Predict, fitted: Fitted) -> Reference:
+def _reference(name: str, run: Predict, fitted: Fitted, opened: Opened) -> Reference:
     def with_batch_axis(arrays: list[Array]) -> list[Array]:
         """A source that squeezes its outputs drops the axis of a lone row."""
         with blamed_on(f"checking the conversion against {name}"):
@@ -205,7 +204,7 @@ def _reference(name: str, run: Predict, fitted: Fitted) -> Reference:
 
     frames = [size for axis, size in fitted.sizes.items() if axis.startswith(TIME) and axis in fitted.by_habit]
     rows = fitted.sizes.get(BATCH) if BATCH in fitted.by_habit else None
-    return Reference(name, with_batch_axis, rows, frames[0] if frames else None)
+    return Reference(name, with_batch_axis, rows, frames[0] if frames else None, HALF_BOUND if opened.widened else None)
 
 
 def _unsqueezed(array: Array, dims: Sequence[int | str]) -> Array:

@@ -72,7 +72,11 @@ class GraphRunner:
 
 
 def agree(got: Sequence[Array] | None, wanted: Sequence[Array] | None, tolerance: float = FLOAT32_BOUND) -> bool:
-    return got is not None and wanted is not None and difference(got, wanted, by_largest=True) <= tolerance
+    if got is None or wanted is None:
+        return False
+    # The least difference can tip the rounding to float16.
+    is_half = any(each.dtype == np.float16 for each in wanted)
+    return difference(got, wanted, by_largest=True) <= max(tolerance, is_half * float(np.finfo(np.float16).eps))
 
 
 def taking(model: ModelProto, ports: Sequence[Port]) -> ModelProto:

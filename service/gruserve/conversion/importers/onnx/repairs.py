@@ -9,6 +9,7 @@ import onnx
 from onnx import GraphProto, ModelProto, TensorProto, inliner, numpy_helper, shape_inference, version_converter
 
 from gruserve.bundle import Layer
+from gruserve.conversion.importers.onnx.half import should_widen, widen
 from gruserve.conversion.importers.onnx.layers import describe_layers
 from gruserve.conversion.onnx import edit
 from gruserve.conversion.onnx.builder import Builder
@@ -21,11 +22,15 @@ MAX_NODES = 100_000
 _OLDEST_OPSET = 11
 _BUILT_IN_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
 _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli")
+_WIDENED = "its float16 nodes are computed in float32, so answers may differ from the file's in the third digit"
 
 
 @dataclass(frozen=True)
 class Opened:
-    """`original` is the graph cut as asked; `repaired` runs, and declares no shape but those of its inputs."""
+    """`original` is the graph cut as asked; `repaired` runs, and declares no shape but those of its inputs.
+
+    widened: whether `repaired` computes in float32 what `original` does in float16.
+    """
 
     original: bytes
     repaired: bytes
@@ -33,6 +38,8 @@ class Opened:
     weight_count: int
     producer: str
     layers: tuple[Layer, ...]
+    widened: bool
+    warnings: tuple[str, ...]
 
 
 def open_graph(file: Path, scratch: Path, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Opened:
@@ -56,11 +63,14 @@ def open_graph(file: Path, scratch: Path, inputs: tuple[str, ...], outputs: tupl
     model = _in_supported_versions(model)
     _settle_constants(model)
     _name_recurrent_nodes(model)
+    if widened := should_widen(model, _element_types(model)):
+        widen(model, scratch)
+    warnings = (_WIDENED,) * widened + _doubtful_grus(model)
     types = _element_types(model)
     layers = describe_layers(model.graph, types)
     _mend_recurrent_nodes(Builder.of(model), types)
     _forget_shapes(model.graph)
-    return Opened(original, model.SerializeToString(), digest, weight_count, producer, layers)
+    return Opened(original, model.SerializeToString(), digest, weight_count, producer, layers, widened, warnings)
 
 
 def layers_of(model: ModelProto) -> tuple[Layer, ...]:
@@ -143,6 +153,17 @@ def _in_supported_versions(model: ModelProto) -> ModelProto:
             raise Refusal(f"its opset {opset} can't be rewritten ({error}); export it with opset {wanted}") from error
     model.ir_version = min(max(model.ir_version, 6), newest_ir)
     return model
+
+
+def _doubtful_grus(model: ModelProto) -> tuple[str, ...]:
+    nodes = [node for node in edit.all_nodes(model.graph) if node.op_type == "GRU"]
+    return tuple(
+        f"{edit.title(node)} is from PyTorch but lacks linear_before_reset=1, which every GRU of PyTorch has. The "
+        "exporter of PyTorch 2.10 left it out (pytorch/pytorch#189225). The node is served as written, which is not "
+        "what was trained; export it again with dynamo=False, or convert the checkpoint itself"
+        for node in nodes
+        if model.producer_name.lower() == "pytorch" and not edit.attributes(node).get("linear_before_reset")
+    )
 
 
 def _name_recurrent_nodes(model: ModelProto) -> None:

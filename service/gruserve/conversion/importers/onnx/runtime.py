@@ -47,12 +47,12 @@ Trace = dict[str, Seen]
 _recent_session = lru_cache(maxsize=2)(open_session)
 
 
-def check_loads(model: bytes, scratch: Path) -> None:
-    _recent_session(model, scratch)
+def check_loads(model: bytes, scratch: Path, optimise: bool = True) -> None:
+    _recent_session(model, scratch, optimise)
 
 
 def run(model: bytes, scratch: Path, feeds: dict[str, Array]) -> list[Array]:
-    outputs = _recent_session(model, scratch).run(None, feeds)
+    outputs = _recent_session(model, scratch, True).run(None, feeds)
     if not all(isinstance(output, np.ndarray) for output in outputs):
         raise TypeError("an output is not a tensor; cut the graph before it with --outputs")
     return list(outputs)

@@ -28,6 +28,11 @@ def mend(model: ModelProto) -> None:
         if node.op_type == f"TFL_{LSTM}" and len(node.input) == 13 and constants.keys() >= set(node.input[1:]):
             _write_lstm(b, node, list(map(value, node.input[1:])))
         elif node.op_type == "Loop":
+            # TensorFlow Lite writes an unknown shape as it does a scalar's.
+            body = edit.subgraphs(node)[0]
+            del body.value_info[:]
+            for port in (*body.input[2:], *body.output[1:]):
+                port.type.tensor_type.ClearField("shape")
             for index in reversed([index for index, name in enumerate(node.input) if name in lists]):
                 _stack_list(b, node, index, lists[node.input[index]] == 1, value)
     edit.tidy(model.graph)

@@ -15,9 +15,10 @@ from gruserve.bundle import Array
 from gruserve.conversion.importers.onnx.fusing.loops import fuse_loop
 from gruserve.conversion.importers.onnx.fusing.masked import MaskedCell, fuse_masked
 from gruserve.conversion.importers.onnx.fusing.picks import FEWEST_FRAMES, Timeline, find_picks
-from gruserve.conversion.importers.onnx.fusing.traced import Traced, Values, downstream, same
+from gruserve.conversion.importers.onnx.fusing.traced import Traced, Values, downstream
 from gruserve.conversion.importers.onnx.fusing.unrolled import roll_up
 from gruserve.conversion.importers.onnx.fusing.writing import Written
+from gruserve.conversion.importers.onnx.graph_runner import agree
 from gruserve.conversion.importers.onnx.ports import Port, declared_inputs, draw
 from gruserve.conversion.importers.onnx.ports import Values as Drawn
 from gruserve.conversion.importers.onnx.repairs import Opened, layers_of
@@ -114,7 +115,7 @@ class _Trials:
 
     def are_passed_by(self, model: ModelProto) -> bool:
         session = open_session(model.SerializeToString(), self._scratch, optimise=False)
-        return all(all(map(same, session.run(None, feeds), answers)) for feeds, answers in self._answered)
+        return all(agree(session.run(None, feeds), answers) for feeds, answers in self._answered)
 
 
 def _draw(ports: Sequence[Port], sizes: _Sizes, values: Drawn, seed: int) -> Values:

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto
 
 from gruserve.bundle import Array
 from gruserve.bundle.closeness import FLOAT32_BOUND, difference
 from gruserve.conversion.onnx import edit
+from gruserve.conversion.onnx.files import array_of
 from gruserve.conversion.onnx.runtime import open_session
 
 PRODUCTS = ("MatMul", "Gemm")
@@ -69,9 +70,8 @@ class Traced:
 
     def __getitem__(self, name: str) -> Array:
         if name not in self._values:
-            tensor = TensorProto()
-            tensor.CopyFrom({each.name: each for each in self.model.graph.initializer}[name])
-            self._values[name] = numpy_helper.to_array(tensor, str(self.scratch))
+            tensors = {tensor.name: tensor for tensor in self.model.graph.initializer}
+            self._values[name] = array_of(tensors[name], self.scratch)
         return self._values[name]
 
 
