@@ -80,9 +80,7 @@ def load_signature(folder: Path) -> Served:
         root = tf.saved_model.load(str(folder), tags=list(meta.meta_info_def.tags))
         function = root.signatures[key]
     except Exception as error:
-        raise Refusal(
-            f"{folder} can't be loaded by TensorFlow ({first_line(error)}); copy or export it again"
-        ) from error
+        raise Refusal(f"TensorFlow can't load {folder} ({first_line(error)}); copy or export it again") from error
     results = function.structured_outputs
     inputs = dict(zip(function._arg_keywords, (tensor.name for tensor in function.inputs), strict=False))
     outputs = dict(zip(sorted(results), (tensor.name for tensor in function.outputs), strict=False))

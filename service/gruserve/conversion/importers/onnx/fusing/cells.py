@@ -21,7 +21,7 @@ from gruserve.conversion.onnx.edit import subgraphs
 from gruserve.conversion.ops.activation import FUNCTIONS, OLD_HARD_SIGMOID
 from gruserve.conversion.ops.recurrent.cell import Cell
 
-# Each with the scales and shifts that take a tensor to its argument. Optimisers merge a hard sigmoid's with the weights.
+# Each with the scales and shifts that take a tensor to its argument. Optimisers merge these with the weights.
 _GATE_FUNCTIONS = {
     "sigmoid": [(1.0, 0.0)],
     "hard_sigmoid": [(1.0, 0.0), (1.0, -3.0), (6.0, 0.0), (6.0, -3.0)],
