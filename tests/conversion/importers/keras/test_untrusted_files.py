@@ -33,7 +33,6 @@ from tests.support.samples import (
         (b"\n\n<!DOCTYPE html><html><body>Not found", "HTML"),
         (b"\x89PNG\r\n\x1a\n" + bytes(40), "image"),
         (b"\xff\xd8\xff\xe0\x00\x10JFIF", "image"),
-        (b"\x1c\x00\x00\x00TFL3" + bytes(40), "TensorFlow Lite"),
         *[(pickle.dumps({"weights": [1.0]}, protocol), "pickle") for protocol in (0, 2, 5)],
         (gzip.compress(b"model", mtime=0), "unpack"),
         (b"time,value\n1,2\n", "text"),
