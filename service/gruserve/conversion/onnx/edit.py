@@ -1,8 +1,8 @@
 """Reads and edits an existing ONNX graph."""
 
 import heapq
-from typing import Any, TypeVar
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike

@@ -132,3 +132,25 @@ def test_a_graph_that_never_ends_is_refused(tmp_path):
     (file := tmp_path / "m.onnx").write_bytes(graph("float[N] x", "float y", body, yes=True).SerializeToString())
     with pytest.raises(Refusal, match=r"m\.onnx.*never to end"):
         adapt(Request(file), sandbox=Sandbox(cpu_seconds=1))
+
+
+@pytest.mark.parametrize("ports", ["float", "float16"])
+def test_a_float16_graph_is_computed_in_float32_and_streams(convert, ports):
+    to = {"float": 1, "float16": 10}[ports]
+    body = "x = Cast<to=10>(given) rows = Shape<end=1>(x) size = Concat<axis=0>({1}, rows, {4})"
+    body += "start = ConstantOfShape<value=float16[1] { 0 }>(size)" + ENCODER.replace("R, B", 'R, B, "", start')
+    model = graph(f"{ports}[N,T,3] given", f"{ports} y", f"{body} y = Cast<to={to}>(s)", dtype=np.float16)
+    converted, x = convert(model), random(3, 9, 3, dtype=np.float16 if to == 10 else np.float32)
+    assert_same(converted.chunked(x), run_onnx(graph("float[N,T,3] x", "float s", ENCODER), np.float32(x)), 3e-3)
+    assert [tensor.dtype for tensor in converted.signature.inputs + converted.signature.outputs] == [x.dtype.name] * 2
+    assert any("computed in float32" in warning for warning in converted.imported.warnings)
+
+
+@pytest.mark.parametrize(
+    ("producer", "setting", "warns"), [("pytorch", 0, True), ("pytorch", 1, False), ("tf", 0, False)]
+)
+def test_a_gru_that_pytorch_cannot_have_trained_is_warned_of(convert, producer, setting, warns):
+    body = ENCODER if setting else ENCODER.replace(", linear_before_reset=1", "")
+    model = graph("float[N,T,3] x", "float s", body)
+    model.producer_name = producer
+    assert any("linear_before_reset" in warning for warning in convert(model).imported.warnings) == warns

@@ -54,16 +54,18 @@ class Replaced:
         return Replaced(**json.loads(node.doc_string.removeprefix(_REPLACES))) if is_noted else None
 
 
-def name_states(walkers: Sequence[tuple[NodeProto, Recurrence]]) -> list[dict[str, tuple[int, int]]]:
-    """For each node that walks along time, in the graph's order: its states, in their order, with their two slots."""
+def name_states(walkers: Sequence[tuple[NodeProto, Recurrence]]) -> dict[str, dict[str, int]]:
+    """For each node that walks along time: the names of its states, in their order, and their places in `carried`."""
     indices: dict[str, int] = {}
-    named = []
+    named = {}
     for node, recurrence in walkers:
         loop = Replaced.noted_on(node)
         stem = (loop or node).op_type.lower() + str(indices.setdefault((loop or node).name, len(indices)))
-        suffixes = loop.numbers if loop else "hc" if recurrence.fused else range(len(recurrence.carried))
-        states = zip(suffixes, recurrence.carried, strict=False)
-        named.append({f"{stem}_{suffix}": slots for suffix, slots in (sorted(states) if loop else states)})
+        places = range(len(recurrence.carried))
+        if loop:
+            named[node.name] = {f"{stem}_{number}": loop.numbers.index(number) for number in sorted(loop.numbers)}
+        else:
+            named[node.name] = {f"{stem}_{'hc'[at] if recurrence.fused else at}": at for at in places}
     return named
 
 

@@ -13,7 +13,7 @@ from gruserve.conversion.importers.onnx import ports
 from gruserve.conversion.importers.onnx.flow import Flow, Use
 from gruserve.conversion.importers.onnx.flow_rules import NodeRun
 from gruserve.conversion.importers.onnx.raising import Raising
-from gruserve.conversion.importers.onnx.recurrences import Recurrence
+from gruserve.conversion.importers.onnx.recurrences import Recurrence, name_states
 from gruserve.conversion.importers.onnx.sliding import SLIDES, Sliding, sliced
 from gruserve.conversion.onnx import edit
 from gruserve.conversion.ops.activation import Activation, Softmax
@@ -72,6 +72,7 @@ class _Rules:
             for node, recurrence in self.flow.recurrences
             if any(kind.startswith(ports.TIME) for kind in raising.kinds(self.flow.of(recurrence.sequences[0])[0]))
         }
+        self._names = name_states([each for each in self.flow.recurrences if each[0].name in self.walkers])
         self.sliding = Sliding(raising, set(self.walkers))
         self.states: list[str] = []
         self._started = Started()()
@@ -113,14 +114,13 @@ class _Rules:
         if not length.is_whole:
             raising.time_axis(sequence)
         bands, node = math.prod(factor.size for factor in rows[1:]), edit.copy_of(node)
-        stem = f"{node.op_type.lower()}{list(self.walkers).index(node.name)}"
-        carried = tuple(self._carried(node, recurrence, stem, at, bands) for at in range(len(recurrence.carried)))
+        carried = tuple(self._carried(node, recurrence, *each, bands) for each in self._names[node.name].items())
         operands = raising.operands(node)
         types = [*raising.types(node, list(operands.values())), raising.values[sequence].type]
         started = [self._started] * any(each.has_start for each in carried)
         return RecurrentNode(node, tuple(operands), length, carried, bands).giving(types, *operands.values(), *started)
 
-    def _carried(self, node: NodeProto, recurrence: Recurrence, stem: str, number: int, bands: int) -> Carried:
+    def _carried(self, node: NodeProto, recurrence: Recurrence, name: str, number: int, bands: int) -> Carried:
         flow, axis, (taken, given) = self.flow, recurrence.state_batch_axis, recurrence.carried[number]
         start, rows = edit.slot(node.input, taken), flow.shape(recurrence.sequences[0])[1]
         shape = (1, rows, *flow.shape(node.input[2])[2:]) if recurrence.fused else flow.shape(start)
@@ -130,7 +130,6 @@ class _Rules:
         if not edit.slot(node.output, given):
             edit.set_slot(node.output, given, f"{node.name}/final_{number}")
         has_start = bool(start and (start in flow.data or flow.trace[start].fill != 0))
-        name = f"{stem}_{'hc'[number] if recurrence.fused else number}"
         self.states += [name, *["started"] * has_start]
         kept = (bands,) * (bands > 1) + shape[axis + 1 :]
         return Carried(name, taken, given, dtype.name, (*shape[:axis], -1, *shape[axis + 1 :]), kept, has_start)

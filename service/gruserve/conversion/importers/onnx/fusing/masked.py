@@ -80,7 +80,12 @@ def fuse_masked(model: ModelProto, masked: Mapping[str, MaskedCell]) -> None:
     """masked: by the name of its Scan."""
     b = Builder.of(model)
     for node in [node for node in model.graph.node if node.op_type == "Scan" and node.name in masked]:
-        *starts, x, mask = node.input
-        b.replace(node, masked[node.name].as_fused(b, starts, x, mask))
+        cell = masked[node.name]
+        starts, (x, mask, *positions) = node.input[: len(cell.carried)], node.input[len(cell.carried) :]
+        if positions:
+            # Behind a window, streaming has had the Scan skip the frames that pad a row. They are masked instead.
+            counts = next(child.input[1] for child in edit.subgraphs(node)[0].node if child.op_type == "Less")
+            mask = b.op("And", mask, b.op("Less", b.unsqueeze(positions[0], 1, 2), b.unsqueeze(counts, 1)))
+        b.replace(node, cell.as_fused(b, starts, x, mask))
         next(each for each in reversed(model.graph.node) if each.op_type in edit.FUSED).name = node.name
     edit.tidy(model.graph)
