@@ -30,9 +30,10 @@ def recurrent_nodes(converted):
     return [node.op_type for node in converted.model.graph.node if node.op_type in ("GRU", "LSTM", "Scan", "Loop")]
 
 
-def scan(after="Identity(h)", before="", source="x", **weights):
-    body = f"""{START} {before} t = Transpose<perm=[1,0,2]>({source})
-        last, ys = Scan<num_scan_inputs=1, body=step (float[N,4] before, float[N,3] frame) => (float after, float out) {{
+def scan(after="Identity(h)", **weights):
+    body = f"""{START} t = Transpose<perm=[1,0,2]>(x)
+        last, ys = Scan<num_scan_inputs=1, body=step (float[N,4] before, float[N,3] frame) =>
+                (float[N,4] after, float[N,4] out) {{
             {CELL.replace("#", "")} after = {after} out = Identity(after)
         }}>(start, t)
         y = Transpose<perm=[1,0,2]>(ys)"""
@@ -41,7 +42,7 @@ def scan(after="Identity(h)", before="", source="x", **weights):
 
 def loop(rounds, index="i", **weights):
     body = f"""{START} length = Shape<start=1, end=2>(x) frames = Squeeze(length) rounds = {rounds}
-        last, ys = Loop<body=step (int64 i, bool go, float[N,4] before) => (bool on, float h, float out) {{
+        last, ys = Loop<body=step (int64 i, bool go, float[N,4] before) => (bool on, float[N,4] h, float[N,4] out) {{
             on = Identity(go) half = Div(i, two) frame = Gather<axis=1>(x, {index})
             {CELL.replace("#", "")} out = Identity(h)
         }}>(rounds, "", start)
