@@ -96,7 +96,7 @@ def _adapt(request: Request, export: Export | None, sandbox: Sandbox) -> Importe
     opened = sandbox.call(open_graph, file, scratch.path, *cuts)
     sandbox.weight_bytes = max(sandbox.weight_bytes, (scratch.path / WEIGHTS).stat().st_size)
     sandbox.call(runtime.check_loads, opened.repaired, scratch.path)
-    fused = fuse_cells(sandbox, scratch.path, opened)
+    fused = fuse_cells(sandbox, scratch.path, opened, is_judged=bool(export and export.source.any_size))
     opened = fused.opened
     model = ModelProto.FromString(opened.repaired)
     declared = declared_inputs(model.graph)

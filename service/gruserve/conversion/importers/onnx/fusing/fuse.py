@@ -43,23 +43,27 @@ class Fused:
     tried: frozenset[str] = frozenset()
 
 
-def fuse_cells(sandbox: Sandbox, scratch: Path, opened: Opened) -> Fused:
-    """Whatever goes wrong, the graph is left as it was before that step. Each call has the sandbox's whole time."""
+def fuse_cells(sandbox: Sandbox, scratch: Path, opened: Opened, is_judged: bool) -> Fused:
+    """Whatever goes wrong, the graph is left as it was before that step. Each call has the sandbox's whole time.
+
+    is_judged: whether the model's own code, and not the graph, will say what is right at other lengths.
+    """
     fused = Fused(opened)
     with suppress(Failed, NeverEnds):
-        while following := sandbox.call(_advance, fused, scratch):
+        while following := sandbox.call(_advance, fused, scratch, is_judged):
             fused = following
     return fused
 
 
-def _advance(fused: Fused, scratch: Path) -> Fused | None:
+def _advance(fused: Fused, scratch: Path, is_judged: bool) -> Fused | None:
     model = ModelProto.FromString(fused.opened.repaired)
     loops = [node.name for node in model.graph.node if node.op_type in ("Loop", "Scan")]
     loop = next((name for name in loops if name not in fused.tried), None)
     lengths = _unrolled_lengths(model.graph)
     if not loop and not lengths:
         return None
-    trials = _Trials(model, scratch, lengths)
+    unrolled = [sizes for length in lengths[:2] for sizes in ((3, length), (1, length), (length, 3), (length, 1))]
+    trials = _Trials(model, scratch, unrolled if is_judged and not loop else [*_USUAL_SIZES, *unrolled])
     for candidate, written in _fused_loop(trials, loop) if loop else _rolled_up(trials):
         with suppress(Exception):
             edit.tidy(candidate.graph)
@@ -88,15 +92,14 @@ def _unrolled_lengths(graph: GraphProto) -> list[int]:
 class _Trials:
     """Inputs of several sizes, with the graph's answers to those that it takes."""
 
-    def __init__(self, model: ModelProto, scratch: Path, lengths: list[int]) -> None:
+    def __init__(self, model: ModelProto, scratch: Path, sizes: list[_Sizes]) -> None:
         self.model, self._scratch = model, scratch
         session, ports = open_session(model.SerializeToString(), scratch, optimise=False), declared_inputs(model.graph)
-        unrolled = [sizes for length in lengths[:2] for sizes in ((3, length), (1, length), (length, 3), (length, 1))]
         self._answered: list[tuple[Values, list[Array]]] = []
         for values in Drawn:
-            for seed, sizes in enumerate([*_USUAL_SIZES, *unrolled]):
+            for seed, each in enumerate(sizes):
                 with suppress(Exception):
-                    feeds = _draw(ports, sizes, values, seed)
+                    feeds = _draw(ports, each, values, seed)
                     answers = session.run(None, feeds)
                     if all(np.isfinite(answer).all() for answer in answers):
                         self._answered.append((feeds, answers))
