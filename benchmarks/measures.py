@@ -12,7 +12,7 @@ import httpx
 import numpy as np
 import redis
 
-from benchmarks.environments import PROGRAMS, python_for, run_quietly
+from benchmarks.environments import PROGRAMS, run_quietly
 from benchmarks.servers import HOST, Launcher, Server
 from benchmarks.traffic import JsonSteps, LongPrediction, ManySteps, SocketSteps, Traffic
 from benchmarks.workload import (
@@ -24,6 +24,7 @@ from benchmarks.workload import (
     Workload,
     check,
     convert_command,
+    export_command,
     keras_files,
 )
 from gruserve.bundle import open_bundle
@@ -76,6 +77,8 @@ class Bench:
             return self.launcher.gruserve(bundle, "--store", f"redis://{HOST}:{self.server('Redis').port}")
         if name == "gruserve on the CPU":
             return self.launcher.gruserve(bundle, "--device", "cpu")
+        if name == "gruserve with Keras's export":
+            return self.launcher.gruserve(self.workload.bundle_of_export)
         if name.startswith("gruserve"):
             return self.launcher.gruserve(bundle)
         return self.launcher.peer(name, bundle / "model.onnx")
@@ -191,7 +194,7 @@ def demo_memory(bench: Bench) -> Sample:
 
 def conversion(bench: Bench, by: str) -> Sample:
     """From the start of the process to its end."""
-    command = (_keras_export if by == "Keras" else convert_command)(bench.workload.checkpoint, _vacant(bench.workload))
+    command = (export_command if by == "Keras" else convert_command)(bench.workload.checkpoint, _vacant(bench.workload))
     start_s = time.perf_counter()
     run_quietly(*command)
     return {"wall_ms": 1e3 * (time.perf_counter() - start_s)}
@@ -209,9 +212,7 @@ def one_row(bench: Bench, by: str, frames: int) -> Sample:
     """Both graphs run on the CPU with the same settings."""
     workload, feeds = bench.workload, {"x": FRAMES[:1, :frames].copy()}
     if by == "Keras":
-        graph = workload.checkpoint.with_suffix(".onnx")
-        if not graph.exists():
-            run_quietly(*_keras_export(workload.checkpoint, graph))
+        graph = workload.export
     else:
         graph, feeds = workload.bundle / "model.onnx", feeds | bench.engine.zero_state(1)
     session = open_session(str(graph), CPU)
@@ -221,10 +222,6 @@ def one_row(bench: Bench, by: str, frames: int) -> Sample:
         session.run(None, feeds)
         calls += 1
     return {"cpu_us": 1e6 * (time.process_time() - start_s) / calls}
-
-
-def _keras_export(checkpoint: Path, output: Path) -> list[str | Path]:
-    return [python_for("Keras"), PROGRAMS / "keras_models.py", "export", checkpoint, output.with_suffix(".onnx")]
 
 
 def _vacant(workload: Workload) -> Path:

@@ -5,6 +5,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 from benchmarks.environments import CACHE, PROGRAMS, python_for, run_quietly, short_digest
 
@@ -36,6 +37,10 @@ def convert_command(checkpoint: Path, output: Path) -> list[str | Path]:
     return [sys.executable, "-m", "gruserve", "convert", checkpoint, "--output", output]
 
 
+def export_command(checkpoint: Path, output: Path) -> list[str | Path]:
+    return [python_for("Keras"), PROGRAMS / "keras_models.py", "export", checkpoint, output.with_suffix(".onnx")]
+
+
 def check(who: str, got: np.ndarray, expected: np.ndarray) -> None:
     if got.shape != expected.shape:
         raise AssertionError(f"{who} answered with shape {got.shape}, not {expected.shape}")
@@ -59,6 +64,25 @@ class Workload:
     def bundle(self) -> Path:
         run_quietly(*convert_command(self.checkpoint, self.scratch / "model"))
         return self.scratch / "model"
+
+    @cached_property
+    def export(self) -> Path:
+        """The ONNX file that Keras itself writes."""
+        file = self.checkpoint.with_suffix(".onnx")
+        if not file.exists():
+            run_quietly(*export_command(self.checkpoint, file))
+        return file
+
+    @cached_property
+    def bundle_of_export(self) -> Path:
+        """Keras doesn't keep the name of the output, and every client asks for it."""
+        model, folder = onnx.load(self.export), self.scratch / "export"
+        model.graph.node.append(onnx.helper.make_node("Identity", [model.graph.output[0].name], ["y"]))
+        model.graph.output[0].name = "y"
+        folder.mkdir()
+        onnx.save(model, folder / "export.onnx")
+        run_quietly(*convert_command(folder / "export.onnx", folder / "model"))
+        return folder / "model"
 
     def answers(self, sessions: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """[..., OUTPUTS]: what each session gives on that step, counted from 0."""

@@ -132,7 +132,7 @@ def test_code_for_one_row_is_batched(project):
     converted.assert_matches_its_reference()
 
 
-def test_a_python_loop_over_frames_keeps_the_examples_length(project):
+def test_a_python_loop_over_frames_is_rolled_up_and_streams(project):
     forward = """
         h = None
         for t in range(x.size(1)):
@@ -140,9 +140,9 @@ def test_a_python_loop_over_frames_keeps_the_examples_length(project):
         return h
     """
     source = project(forward, "self.cell = nn.GRUCell(3, 4)")
-    converted, x = source.convert(), random(3, 5, 3)
-    assert converted.shapes == [("batch", 5, 3), ("batch", 4)]
-    assert_same(converted.whole(x), source(x))
+    converted, x = source.convert(), random(3, 9, 3)
+    assert converted.shapes == [("batch", "time", 3), ("batch", 4)]
+    assert_same(converted.chunked(x), source(x))
 
 
 @pytest.mark.parametrize(
