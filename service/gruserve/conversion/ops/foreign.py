@@ -184,14 +184,16 @@ class RecurrentNode(Island):
 
     def _skip_padding(self, b: Lowering, node: NodeProto, counts: str, size: str) -> None:
         body, is_loop = b.at(edit.subgraphs(node)[0]), node.op_type == "Loop"
-        if not is_loop:
-            node.input.append(b.arange(size))
+        if is_loop:
+            is_real = body.op("Less", body.graph.input[0].name, counts)
+        else:
+            is_real = body.takes(bool)
+            node.input.append(b.op("Less", b.unsqueeze(b.arange(size), 1), counts))
             for entry in node.attribute:
                 if entry.name == "num_scan_inputs":
                     entry.i += 1
                 elif entry.name in ("scan_input_axes", "scan_input_directions"):
                     entry.ints.append(0)
-        is_real = body.op("Less", body.graph.input[0].name if is_loop else body.takes(np.int64), counts)
         for each in self.carried:
             old, new = body.graph.input[each.taken], body.graph.output[each.given + is_loop]
             new.name = body.where(body.unsqueeze(is_real, *range(1, len(each.inner))), new.name, old.name, each.dtype)

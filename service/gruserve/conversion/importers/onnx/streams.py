@@ -60,8 +60,9 @@ def with_state(runner: GraphRunner, fitted: Fitted) -> tuple[Fitted, Stateful]:
         lower(raised.graph, b, raised.titles.__getitem__)
     except LooksAhead as reason:
         raise DoesNotStream(str(reason)) from None
-    except (Unsupported, Discovery) as error:
-        raise DoesNotStream(f"its frames can't be followed through it ({error})") from None
+    except (Unsupported, Discovery, LookupError, ValueError) as error:
+        # A form of a node that its rule doesn't foresee is no reason to refuse the graph.
+        raise DoesNotStream(f"its frames can't be followed through it ({error!r})") from None
 
     fitted = _at_its_pace(fitted, raised.graph, b)
     order = [*raised.order, *(state.name for state in b.states)]
@@ -101,10 +102,10 @@ def _two_runs(runner: GraphRunner, fitted: Fitted) -> tuple[Flow, Flow]:
     scale = max(fitted.min_frames.values())
     try:
         while True:
-            drawn = (runner.draw(fitted.inputs, _sizes(fitted, scale * frames)) for frames in (11, 13))
+            drawn = (runner.draw(fitted.inputs, _sizes(fitted, scale * times + 8)) for times in (3, 5))
             flow, longer = (runner.follow(fitted.model, feeds) for feeds in drawn)
             tied = flow.first_use(places_of(fitted.inputs, TIME), Use.TIES)
-            if not tied or 11 * scale > 2 * max(fitted.sizes[clock] for clock in fitted.clocks):
+            if not tied or scale > max(fitted.sizes[clock] for clock in fitted.clocks):
                 return flow, longer
             scale *= 4
     except Failed:
@@ -126,7 +127,7 @@ def _with_integer_extremes(model: ModelProto) -> ModelProto:
 def check_streams(runner: GraphRunner, fitted: Fitted, stateful: Stateful, hint: str = "") -> None:
     """After every step, the outputs must be those of one call of the graph without state on all the frames so far."""
     shortest = max(fitted.min_frames.values(), default=1)
-    cuts = sorted({*_CUTS, *(shortest * cut + (shortest > 1) * at for at, cut in enumerate(_CUTS[:-1]))})
+    cuts = sorted({*_CUTS, *(shortest * cut for cut in (1, 3, 4)), shortest - 1})
     inputs = runner.draw(fitted.inputs, _sizes(fitted, cuts[-1]))
     signature = Signature(tensors(fitted.inputs), tensors(fitted.outputs), tensors(stateful.states))
     steps = Runs(signature, partial(runner.run, stateful.model)).stepwise(list(inputs.values()), cuts)

@@ -145,7 +145,7 @@ def _per_frame(raising: Raising, run: NodeRun) -> list[Value]:
     if Use.LAST in raising.uses(node) and (end := _end(raising, run)):
         return end
     if not any(map(raising.is_timed, node.output)):
-        raise LooksAhead("takes the last frame where a step may have none")
+        raise LooksAhead("makes one result of its frames in an unknown way, and a step may have none")
     if node.op_type == "Reshape" and (regroup := _regroup(raising, run, result.time_axes)):
         return raising.as_op(regroup, node, operands[0])
     return raising.island(node)

@@ -28,6 +28,8 @@ def translated(translate: Callable[[], onnx.ModelProto], what: str, way_out: str
     except Exception as error:
         raise Refusal(f"{what} can't be translated to ONNX ({first_line(error)}); {way_out}") from error
     for node in all_nodes(model.graph):
+        if node.op_type == "ComplexAbs":  # tf2onnx leaves it at a free length, with the two parts on axis 0.
+            node.CopyFrom(onnx.helper.make_node("ReduceL2", node.input, node.output, node.name, axes=[0], keepdims=0))
         if not onnx.defs.has(node.op_type, node.domain):
             raise Refusal(f"{what} has a node {node.name!r} ({node.op_type}) that ONNX can't express; {way_out}")
     return model

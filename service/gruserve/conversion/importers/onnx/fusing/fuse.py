@@ -134,9 +134,10 @@ def _draw(ports: Sequence[Port], sizes: _Sizes, values: Drawn, seed: int) -> Val
 
 
 def _fused_loop(trials: _Trials, name: str) -> Iterator[tuple[ModelProto, Written]]:
-    with suppress(Exception):
-        candidate = edit.copy_of(trials.model)
-        yield candidate, fuse_loop(candidate, name, trials.trace)
+    for fuse in (True, False):
+        with suppress(Exception):
+            candidate = edit.copy_of(trials.model)
+            yield candidate, fuse_loop(candidate, name, trials.trace, fuse)
 
 
 def _rolled_up(trials: _Trials) -> Iterator[tuple[ModelProto, Written]]:

@@ -16,7 +16,7 @@ from gruserve.conversion.importers.onnx.fusing.traced import (
     upstream,
     value_reads,
 )
-from gruserve.conversion.importers.onnx.fusing.writing import Written, write_fused
+from gruserve.conversion.importers.onnx.fusing.writing import Written, write_fused, write_scan
 from gruserve.conversion.onnx import edit
 from gruserve.conversion.onnx.builder import Builder
 
@@ -24,14 +24,15 @@ from gruserve.conversion.onnx.builder import Builder
 _LIMITS = range(4, 2**30)
 
 
-def fuse_loop(model: ModelProto, name: str, trace: Callable[[ModelProto], Traced]) -> Written:
+def fuse_loop(model: ModelProto, name: str, trace: Callable[[ModelProto], Traced], fuse: bool = True) -> Written:
+    """Without `fuse` it becomes a Scan along axis 0, unless it reads and stacks its frames so already."""
     b = Builder.of(model)
     position = next(index for index, node in enumerate(model.graph.node) if node.name == name)
     later = list(model.graph.node[position:])
     body = _opened(b, later[0], before=position)
     traced = trace(model)
     node, count = next(node for node in traced.nodes if node.name == name), len(traced.nodes)
-    written = (_fuse_scan if node.op_type == "Scan" else _fuse_loop)(b, traced, node, body)
+    written = (_fuse_scan if node.op_type == "Scan" else _fuse_loop)(b, traced, node, body, fuse)
     # State is named by the order of the recurrent nodes, so the new ones stand where the old one did.
     nodes, position = list(model.graph.node), count - len(later)
     edit.replace_all(model.graph.node, nodes[:position] + nodes[count:] + nodes[position:count])
@@ -68,7 +69,15 @@ def _opened(b: Builder, node: NodeProto, before: int) -> _Body:
     return _Body([child for child in body.node if not changing.isdisjoint(child.output)], inputs, outputs, unchanged)
 
 
-def _fuse_scan(b: Builder, traced: Traced, node: NodeProto, body: _Body) -> Written:
+def _write(b: Builder, step: Step, fuse: bool, stacks_plainly: bool) -> Written:
+    if fuse:
+        return write_fused(b, step)
+    if stacks_plainly and not any(each.axis for each in step.frames.values()):
+        raise NoMatch("it streams as it is")
+    return write_scan(b, step)
+
+
+def _fuse_scan(b: Builder, traced: Traced, node: NodeProto, body: _Body, fuse: bool) -> Written:
     settings = edit.attributes(node)
     count = len(node.input) - settings["num_scan_inputs"]
 
@@ -80,13 +89,14 @@ def _fuse_scan(b: Builder, traced: Traced, node: NodeProto, body: _Body) -> Writ
     states = [State(body.inputs[at], body.outputs[at], start, traced[start]) for at, start in enumerate(starts)]
     frames = {name: along("input", at, node.input[count + at]) for at, name in enumerate(body.inputs[count:])}
     stacks = [along("output", at, name) for at, name in enumerate(node.output[count:])]
-    written = write_fused(b, Step(traced, body.nodes, states, frames, body.outputs[count:], node))
+    step = Step(traced, body.nodes, states, frames, body.outputs[count:], node)
+    written = _write(b, step, fuse, not any(each.axis for each in stacks))
     stacked = [each.put(b, x, traced[each.source].ndim) for each, x in zip(stacks, written.stacked, strict=True)]
     b.replace(node, [*written.ends, *stacked])
     return written
 
 
-def _fuse_loop(b: Builder, traced: Traced, node: NodeProto, body: _Body) -> Written:
+def _fuse_loop(b: Builder, traced: Traced, node: NodeProto, body: _Body, fuse: bool) -> Written:
     starts, befores, afters = node.input[2:], body.inputs[2:], body.outputs[1:]
     changing = [index for index in range(len(starts)) if index not in body.unchanged]
     lists = [index for index in changing if starts[index] not in traced]
@@ -97,26 +107,38 @@ def _fuse_loop(b: Builder, traced: Traced, node: NodeProto, body: _Body) -> Writ
     # TFLite keeps the last output in a list of one element.
     written_only = [at for at in changing if at not in lists and befores[at] not in read]
     lasts = [at for at in written_only if traced[starts[at]].ndim == 3 and len(traced[starts[at]]) == 1]
-    carried = [index for index in changing if index not in (*lists, *counters, *lasts)]
+    filled = {at: frame for at in changing if (frame := _assigned(body, befores[at], afters[at]))}
+    carried = [index for index in changing if index not in (*lists, *counters, *lasts, *filled)]
     states = [State(befores[index], afters[index], starts[index], traced[starts[index]]) for index in carried]
 
-    stacks = {index: afters[index] for index in (*lasts, *range(len(starts), len(afters)))}
+    stacks = {index: afters[index] for index in (*lasts, *range(len(starts), len(afters)))} | filled
     stacks |= {index: _appended(traced, body, starts[index], befores[index], afters[index]) for index in lists}
     nodes = upstream(body.nodes, [*stacks.values(), *(state.after for state in states)], frames)
     if any(name in counting.names for child in nodes for name in edit.reads(child)):
         raise NoMatch("the step depends on its position")
-    written = write_fused(b, Step(traced, nodes, states, frames, list(stacks.values()), node))
+    step = Step(traced, nodes, states, frames, list(stacks.values()), node)
+    written = _write(b, step, fuse, not lists and not filled)
 
     results = dict(zip([*carried, *stacks], [*written.ends, *written.stacked], strict=True))
     results |= {index: b.pick(results[index], -1) for index in lasts}
     results |= {index: starts[index] for index in body.unchanged}
-    for index in lists:
-        for reader in (each for each in traced.nodes if node.output[index] in each.input):
+    listed = {node.output[index]: index for index in lists}
+    # Before opset 13, PyTorch stacks a list in the loop and takes it apart again.
+    splits = (each for each in traced.nodes if each.op_type == "SplitToSequence" and each.input[0] in node.output)
+    listed |= {split.output[0]: list(node.output).index(split.input[0]) for split in splits}
+    for name, index in listed.items():
+        for reader in (each for each in traced.nodes if name in each.input):
             settings = edit.attributes(reader)
-            if reader.op_type != "ConcatFromSequence" or not settings.get("new_axis"):
+            if reader.op_type != "ConcatFromSequence":
                 raise NoMatch("a list is not stacked")
             rank = traced[reader.output[0]].ndim
-            b.replace(reader, [b.move_axis(results[index], rank, 0, settings["axis"] % rank)])
+            axis = settings["axis"] % rank
+            stacked = results[index] if settings.get("new_axis") else b.squeeze(results[index], axis + 1)
+            b.replace(reader, [b.move_axis(stacked, rank, 0, axis)])
+    for index, frame in filled.items():
+        shape = traced[starts[index]].shape
+        axis = next(at for at in range(len(shape)) if shape[:at] + shape[at + 1 :] == step.example[frame].shape)
+        results[index] = b.move_axis(results[index], len(shape), 0, axis)
     b.replace(node, [results.get(index, "") for index in range(len(node.output))])
     return written
 
@@ -128,6 +150,18 @@ def _appended(traced: Traced, body: _Body, start: str, before: str, after: str) 
     if not (is_empty and insert and insert.op_type == "SequenceInsert" and insert.input[:-1] == [before]):
         raise NoMatch("a list is not only appended to")
     return insert.input[1]
+
+
+def _assigned(body: _Body, before: str, after: str) -> str | None:
+    """What each round writes into a tensor that was made beforehand, as in `outputs[:, t] = h`."""
+    makers = edit.makers_of(body.nodes)
+    scatter = makers.get(after)
+    if not (scatter and scatter.op_type == "ScatterND" and scatter.input[0] == before):
+        return None
+    frame: str = scatter.input[2]
+    while frame in makers and makers[frame].op_type in ("Reshape", "Expand", "Cast"):
+        frame = makers[frame].input[0]
+    return frame
 
 
 class _Counting:

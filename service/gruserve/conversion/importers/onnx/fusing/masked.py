@@ -12,6 +12,7 @@ from enum import Enum, auto
 import numpy as np
 from onnx import ModelProto
 
+from gruserve.conversion.graph.frames import take_frames
 from gruserve.conversion.onnx import edit
 from gruserve.conversion.onnx.builder import Builder
 from gruserve.conversion.ops.recurrent.cell import Cell
@@ -54,8 +55,8 @@ class MaskedCell:
         edit.tidy(body.graph)
         return b.scan(body, starts, [x, mask])
 
-    def as_fused(self, b: Builder, starts: Sequence[str], x: str, mask: str) -> list[str]:
-        """Gives what `as_scan` does."""
+    def as_fused(self, b: Builder, starts: Sequence[str], x: str, mask: str, present: str = "") -> list[str]:
+        """Gives what `as_scan` does. present [time, rows]: false where a row is only padded to the longest."""
 
         def run(packed: str, states: list[str], lengths: str) -> tuple[str, list[str]]:
             outputs, ends = run_fused(b, self.cell, b.transpose(packed, 1, 0, 2), states, lengths)
@@ -63,11 +64,18 @@ class MaskedCell:
 
         before, zero = dict(zip(self.carried, starts, strict=True)), b.constant(0, np.float32)
         real, first = b.transpose(b.squeeze(mask, 2), 1, 0), before.get(self.output, before[Role.HIDDEN])
+        ends_real = b.pick(mask, -1)
+        if present:
+            present = b.transpose(present, 1, 0)
+            count = b.reduce("ReduceSum", b.cast(present, np.int64), 1, keepdims=True)
+            ends_real, real = take_frames(b, real, b.op("Sub", count, b.ints(1))), b.op("And", real, present)
         outputs, ends, has_frames = run_real_frames(b, run, b.transpose(x, 1, 0, 2), real, self._states(before), first)
         outputs = b.transpose(outputs, 1, 0, 2)
         after = dict(zip(STATE_ROLES, ends, strict=False))
         after[Role.LAST_OUTPUT] = b.op("Where", has_frames, ends[0], before.get(Role.LAST_OUTPUT, zero))
-        after[Role.ZEROED] = b.op("Where", b.pick(mask, -1), ends[0], zero)
+        after[Role.ZEROED] = b.op("Where", ends_real, ends[0], zero)
+        if present and Role.ZEROED in before:
+            after[Role.ZEROED] = b.op("Where", b.cast(count, bool), after[Role.ZEROED], before[Role.ZEROED])
         if self.output is Role.ZEROED:
             outputs = b.op("Where", mask, outputs, zero)
         return [*(after[role] for role in self.carried), outputs]
@@ -81,11 +89,6 @@ def fuse_masked(model: ModelProto, masked: Mapping[str, MaskedCell]) -> None:
     b = Builder.of(model)
     for node in [node for node in model.graph.node if node.op_type == "Scan" and node.name in masked]:
         cell = masked[node.name]
-        starts, (x, mask, *positions) = node.input[: len(cell.carried)], node.input[len(cell.carried) :]
-        if positions:
-            # Behind a window, streaming has had the Scan skip the frames that pad a row. They are masked instead.
-            counts = next(child.input[1] for child in edit.subgraphs(node)[0].node if child.op_type == "Less")
-            mask = b.op("And", mask, b.op("Less", b.unsqueeze(positions[0], 1, 2), b.unsqueeze(counts, 1)))
-        b.replace(node, cell.as_fused(b, starts, x, mask))
+        b.replace(node, cell.as_fused(b, node.input[: len(cell.carried)], *node.input[len(cell.carried) :]))
         next(each for each in reversed(model.graph.node) if each.op_type in edit.FUSED).name = node.name
     edit.tidy(model.graph)
