@@ -16,16 +16,16 @@ from gruserve.conversion.ops.distributed import Distributed
 from gruserve.conversion.ops.embedding import Embedding
 from gruserve.conversion.ops.recurrent.cell import Cell
 from gruserve.conversion.ops.recurrent.op import Recurrent
-from gruserve.conversion.ops.streaming import lower, pace_of
+from gruserve.conversion.ops.streaming import lower, pace_of, with_traces_raised
 
 
 def to_program(model: CanonicalModel) -> Program:
-    graph = model.graph
     why_not = _why_not_streaming(model)
     try:
+        graph = model.graph if why_not else with_traces_raised(model.graph, _title)
         lowered = _lower(graph, streams=why_not is None)
     except LooksAhead as reason:
-        why_not, lowered = str(reason), _lower(graph, streams=False)
+        why_not, graph, lowered = str(reason), model.graph, _lower(model.graph, streams=False)
     nodes = _all_nodes(graph)
     lengths = {dim for _, node in nodes for value in node.outputs for dim in value.shape if isinstance(dim, Length)}
     signature = Signature(
@@ -42,10 +42,10 @@ def to_program(model: CanonicalModel) -> Program:
             write_onnx(folder / CUDA_GRAPH, _lower(graph, streams=signature.streams, for_cuda=True), signature)
 
     tables = {id(node.op.table): node.op.table.size for _, node in nodes if isinstance(node.op, Embedding)}
-    others = sum(array.size for array in arrays_in(graph) if id(array) not in tables)
+    others = sum(array.size for array in arrays_in(model.graph) if id(array) not in tables)
     lookups = sum(tables.values())
     return Program(
-        signature, _layers(model, cells), digest(graph), others + lookups, write, lookup_weight_count=lookups
+        signature, _layers(model, cells), digest(model.graph), others + lookups, write, lookup_weight_count=lookups
     )
 
 
@@ -76,9 +76,13 @@ def _why_not_streaming(model: CanonicalModel) -> str | None:
     return None
 
 
+def _title(layer: str) -> str:
+    return f"layer {layer!r}"
+
+
 def _lower(graph: Graph, *, streams: bool, for_cuda: bool = False) -> Lowering:
     b = Lowering([*graph.inputs, *graph.outputs], streams=streams, for_cuda=for_cuda)
-    lower(graph, b, "layer {!r}".format)
+    lower(graph, b, _title)
     return b
 
 

@@ -5,12 +5,11 @@ from pathlib import Path
 from onnx import ValueInfoProto, helper
 
 from gruserve.bundle import Signature, Tensor, next_name
-from gruserve.conversion.graph.lowering import OPSET, Lowering
+from gruserve.conversion.graph.lowering import IR_VERSION, OPSET, Lowering
 from gruserve.conversion.onnx.edit import FUSED, declare, reads, tidy
 from gruserve.conversion.onnx.files import write_with_constants
 from gruserve.errors import Refusal
 
-IR_VERSION = 8
 MAX_FILE_BYTES = 2**31 - 2**24
 
 

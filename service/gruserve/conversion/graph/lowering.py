@@ -15,6 +15,7 @@ from gruserve.conversion.graph.shapes import BATCH, Dim, Length, TensorType
 from gruserve.conversion.onnx.builder import Builder
 
 OPSET = 18
+IR_VERSION = 8
 
 
 class LooksAhead(Exception):

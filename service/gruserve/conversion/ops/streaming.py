@@ -3,11 +3,13 @@
 from collections.abc import Callable
 
 from gruserve.bundle import Pace, next_name
-from gruserve.conversion.graph.core import Graph, Value
+from gruserve.conversion.graph.core import Graph, Node, Value, nodes_behind
 from gruserve.conversion.graph.frames import progress, streamed
 from gruserve.conversion.graph.lowering import LooksAhead, Lowering, Wire
-from gruserve.conversion.graph.shapes import Length
+from gruserve.conversion.graph.shapes import Discovery, Length
+from gruserve.conversion.ops.traced import Traced
 from gruserve.conversion.ops.weighted_sums import with_running_weights
+from gruserve.errors import Unsupported
 
 # What a reason calls a layer.
 Title = Callable[[str], str]
@@ -34,6 +36,31 @@ def lower(graph: Graph, b: Lowering, title: Title) -> None:
                 results[name] = b.op("Slice", results[name], b.ints(0), progress(b, length).longest, b.ints(axis))
     for name, x in (results | {next_name(state): x for state, x in b.carried.items()}).items():
         b.node("Identity", [x], [name])
+
+
+def with_traces_raised(graph: Graph, title: Title) -> Graph:
+    """Takes apart each traced layer that works across time. What follows one may then have frames where it had none."""
+    known: set[Node] = set()
+
+    def visit(node: Node, operands: list[Value]) -> list[Value]:
+        op, types = node.op, [operand.type for operand in operands]
+        is_changed = types != [operand.type for operand in node.operands]
+        has_frames = any(kind.time_axes for kind in types)
+        try:
+            if isinstance(op, Traced) and has_frames and (is_changed or not op.is_island(*types)):
+                results = op.as_ops(f"{node.layer}/{len(known)}", operands)
+            else:
+                results = op.giving(op.infer(*types) if is_changed else [y.type for y in node.outputs], *operands)
+        except LooksAhead as reason:
+            raise LooksAhead(f"{title(node.layer)} {reason}") from None
+        except (Unsupported, Discovery):
+            raise LooksAhead(f"{title(node.layer)} can't take the frames of a traced layer one by one") from None
+        for new in nodes_behind(results, known.__contains__):
+            new.layer = node.layer
+            known.add(new)
+        return results
+
+    return Graph(graph.inputs, dict(zip(graph.outputs, graph.run(list(graph.inputs.values()), visit), strict=True)))
 
 
 def pace_of(b: Lowering, output: Value) -> Pace | None:

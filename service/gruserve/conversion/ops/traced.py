@@ -8,10 +8,10 @@ import numpy as np
 from onnx import GraphProto, compose, numpy_helper
 
 from gruserve.bundle import Array
-from gruserve.conversion.graph.core import Op
+from gruserve.conversion.graph.core import Op, Value
 from gruserve.conversion.graph.frames import present, require_frames_second, streamed
-from gruserve.conversion.graph.lowering import LooksAhead, Lowering, Wire
-from gruserve.conversion.graph.shapes import BATCH, Dim, TensorType, fixed, same
+from gruserve.conversion.graph.lowering import Lowering, Wire
+from gruserve.conversion.graph.shapes import BATCH, Dim, Length, TensorType, fixed, is_timed, same
 from gruserve.errors import Unsupported
 
 _NO_KERAS_FORM = "it is traced from code, which a stock Keras file can't hold"
@@ -37,6 +37,7 @@ class Traced(Op, digest_name="Traced"):
     """source: the digest of the layer's code, config and arguments.
 
     per_frame: whether each output follows from the frame at its place, or, without a time axis, from the last one.
+    as_ops(prefix, operands): its results as made by other ops, for one that is to stream although it is no island.
     """
 
     source: str
@@ -45,6 +46,7 @@ class Traced(Op, digest_name="Traced"):
     results: tuple[TensorType, ...] = field(compare=False)
     per_frame: bool = field(compare=False)
     token_bound: int | None = field(compare=False)
+    as_ops: Callable[[str, Sequence[Value]], list[Value]] = field(compare=False)
 
     def vocabulary(self) -> int | None:
         return self.token_bound
@@ -55,12 +57,13 @@ class Traced(Op, digest_name="Traced"):
     def evaluate(self, *operands: Array) -> list[Array]:
         return self.trace.run(operands)
 
+    def is_island(self, *operands: TensorType) -> bool:
+        """Whether it streams as it is. Behind a window, a step may have no last frame to take."""
+        lengths = [dim for operand in operands for dim in operand.shape if isinstance(dim, Length) and is_timed(dim)]
+        takes_last = not all(result.time_axes for result in self.results)
+        return self.per_frame and (not takes_last or all(length.is_whole for length in lengths))
+
     def lower(self, b: Lowering, *operands: Wire) -> list[str]:
-        lengths = [length for operand in operands for dim in operand.type.shape if (length := streamed(b, dim))]
-        if lengths and not self.per_frame:
-            raise LooksAhead("is traced from code, and a probe shows that it doesn't treat each frame alone")
-        if not all(length.is_whole for length in lengths) and not all(result.time_axes for result in self.results):
-            raise LooksAhead("is traced from code, and takes the last frame where a step may have none")
         return self.trace.lower(b, [operand.name for operand in operands])
 
     def to_keras(self, keras: Any, *operands: Any) -> list[Any]:

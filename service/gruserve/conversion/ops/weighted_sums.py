@@ -15,7 +15,7 @@ from gruserve.conversion.graph.lowering import Lowering, Wire
 from gruserve.conversion.graph.shapes import BATCH, Length, TensorType
 from gruserve.conversion.ops.activation import Activation, Softmax
 from gruserve.conversion.ops.dense import MatMul
-from gruserve.conversion.ops.elementwise import Constant, Elementwise, Where, apply
+from gruserve.conversion.ops.elementwise import Constant, Elementwise, Where, apply, where
 from gruserve.conversion.ops.reduction import Reduce
 from gruserve.conversion.ops.reshaping import ExpandDims, expand_dims, frames_second
 
@@ -82,10 +82,15 @@ class _Weighted:
             total = frames_second(ExponentialSum(), self.scores, self.frames)
         else:
             total = frames_second(Reduce("sum", 1), self.frames)
-        return apply("divide", total, frames_second(AnyFrame(), self.divisor)) if self.divisor else total
+        return _over(total, frames_second(AnyFrame(), self.divisor)) if self.divisor else total
 
 
-def ones_like(x: Value) -> Value:
+def _over(total: Value, divisor: Value) -> Value:
+    """Both are 0 before the first frame, and then so is the result."""
+    return apply("divide", total, where(apply("equal", divisor, 0), 1, divisor))
+
+
+def _ones_like(x: Value) -> Value:
     return Spread()(Constant(np.ones((), x.dtype))(), x)
 
 
@@ -133,10 +138,10 @@ class _Rewriter:
             if op.function == "sum":
                 return [x.sum()]
             if op.function == "mean":
-                return [apply("divide", x.sum(), apply("maximum", _Weighted(ones_like(x.frames)).sum(), 1))]
+                return [_over(x.sum(), _Weighted(_ones_like(x.frames)).sum())]
         results = op.giving(types, *operands)
         y = results[0].type
-        is_frames = len(y.time_axes) == 1 and y.dtype.startswith("float") and op.reads_values
+        is_frames = len(types) == len(y.time_axes) == 1 and y.dtype.startswith("float") and op.reads_values
         if is_frames and (found := self._weights(op, y, operands) or self._carried_on(op, y, operands, weighted)):
             self._weighted[results[0]] = found
         return results
@@ -150,10 +155,10 @@ class _Rewriter:
             return None
         x, (axis,) = operands[0], y.time_axes
         if isinstance(op, Softmax) and op.axis == axis and not op.log:
-            total = apply("maximum", _Weighted(ones_like(x), x).sum(), 1)  # It is 0 only before the first frame.
-            return _Weighted(ones_like(x), x, Spread()(expand_dims(total, axis), x))
+            total = _Weighted(_ones_like(x), x).sum()
+            return _Weighted(_ones_like(x), x, Spread()(expand_dims(total, axis), x))
         if isinstance(op, Activation) and op.function == "exponential" and (scores := _less_their_peak(x, axis)):
-            return _Weighted(ones_like(scores), scores)
+            return _Weighted(_ones_like(scores), scores)
         if _is(op, "divide") and x.type == y and operands[1] in self._summaries:
             found = self._weighted.get(x, _Weighted(x))
             divisor = Spread()(operands[1], found.frames)

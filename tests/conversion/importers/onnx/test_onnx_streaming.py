@@ -79,6 +79,29 @@ def test_windows_and_pools_stream_with_each_row_in_its_own_phase(convert, body):
     assert_same(convert(model).out_of_step(x), run_onnx(model, x))
 
 
+@pytest.mark.parametrize(
+    ("empty", "add", "finish"),
+    [
+        ("SequenceEmpty<dtype=1>()", "SequenceInsert(so_far, after)", "ConcatFromSequence<axis=1, new_axis=1>(all)"),
+        ("Sub(z, z)", "ScatterND(so_far, places, column)", "Identity(all)"),
+    ],
+    ids=["appended", "assigned"],
+)
+def test_a_scripted_loop_over_any_cell_streams(convert, empty, add, finish):
+    kind = "seq(float[])" if "Sequence" in empty else "float[]"
+    body = f"""{STRIDED} {OWN_CELL} frames = Gather(size, one) empty = {empty}
+        count = Gather(size, zero) each = Range(zero, count, one) row = Unsqueeze(each, {{1,2}})
+        end, all = Loop<body=b (int64 i, bool go, float[] before, {kind} so_far) => (bool on, float[] after, {kind} more) {{
+            on = Identity(go) frame = Gather<axis=1>(z, i) {STEP}
+            like = Shape(row) at = Expand(i, like) places = Concat<axis=2>(row, at)
+            column = Reshape(after, {{-1,1,3}}) more = {add}
+        }}>(frames, yes, start, empty)
+        y = {finish}"""
+    model, x = graph("float[N,T,3] x", "float y", body, yes=np.True_, **WEIGHTS), random(3, 20, 3)
+
+    assert_same(convert(model).out_of_step(x), run_onnx(model, x))
+
+
 def test_attention_survives_huge_and_masked_scores(convert):
     body = """huge = Mul(scores, scale) first = Slice(x, {0}, {1}, {2}) is_real = Less(first, half)
         masked = Where(is_real, huge, never) w = Softmax<axis=1>(masked) each = Mul(w, s) y = ReduceSum(each, {1})"""

@@ -80,11 +80,22 @@ def test_a_custom_layer_passes_the_mask_on_and_streams(keras, code):
 
 
 @only_keras_2
-def test_a_custom_layer_that_reads_all_frames_gets_the_mask_and_does_not_stream(keras, code):
+def test_a_custom_layer_that_reads_all_frames_gets_the_mask_and_streams(keras, code):
     layers = [keras.layers.Masking(), keras.layers.GRU(2, return_sequences=True), code.MaskedMean(name="mean")]
-    bundle = converted(model := chain(keras, *layers), "saved_model", code)
-    assert_same_answers(bundle, model, streams=False)
-    assert "'mean'" in bundle.manifest.signature.why_not_streaming
+    assert_same_answers(converted(model := chain(keras, *layers), "saved_model", code), model)
+
+
+@only_keras_2
+def test_traced_framing_and_attention_stream(keras, code):
+    layers = [keras.layers.Lambda(code.stacked), keras.layers.GRU(2, return_sequences=True), code.Attend()]
+    assert_same_answers(converted(model := chain(keras, *layers), "h5", code), model)
+
+
+@only_keras_2
+def test_a_traced_layer_that_looks_ahead_is_named(keras, code):
+    model = chain(keras, keras.layers.Lambda(lambda x: x, name="detrended"), keras.layers.GRU(2))
+    why = converted(model, "h5", code).manifest.signature.why_not_streaming
+    assert "'detrended'" in why and "summary" in why
 
 
 @only_keras_2

@@ -32,6 +32,13 @@ class MaskedMean(layers.Layer):
         return None
 
 
+class Attend(layers.Layer):
+    def call(self, x):
+        share = tf.exp(tf.tanh(x[..., 0]))
+        share /= tf.reduce_sum(share, 1, keepdims=True)
+        return tf.reduce_sum(x * share[..., None], 1)
+
+
 class StepWeights(layers.Layer):
     def build(self, shape):
         self.scale = self.add_weight(name="scale", shape=(shape[1], 1))
@@ -91,6 +98,11 @@ def wave(x):
     return tf.sin(x)
 
 
+def stacked(x):
+    windows = tf.signal.frame(x, 3, 2, axis=1)
+    return tf.reshape(windows, [tf.shape(x)[0], -1, 9])
+
+
 def forecaster():
     return Forecaster()
 
@@ -103,3 +115,4 @@ CUSTOM_OBJECTS = {
     thing.__name__: thing for thing in (Gate, MaskedMean, StepWeights, LeakyCell, SpinningCell, Block, Forecaster, wave)
 }
 CUSTOM_OBJECTS |= {"newest": lambda x: x[:, -1], "centred": lambda x: x - tf.reduce_mean(x, 0)}
+CUSTOM_OBJECTS |= {"Attend": Attend, "stacked": stacked, "detrended": lambda x: x - tf.reduce_mean(x, 1, keepdims=True)}

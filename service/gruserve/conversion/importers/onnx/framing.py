@@ -3,7 +3,7 @@
 Exporters write it in many ways: a Reshape, a Gather, a Slice for each frame. So it is told by its values.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,14 +39,22 @@ class _Framing:
     trailing: tuple[int, ...]
 
 
+def _untraced_recurrences(flow: Flow) -> int:
+    return sum(not flow.groups(flow.of(recurrence.sequences[0])[0]) for _, recurrence in flow.recurrences)
+
+
 def with_plain_framing(
-    runner: GraphRunner, model: ModelProto, declared: Sequence[Port], flow: Flow
+    runner: GraphRunner,
+    model: ModelProto,
+    declared: Sequence[Port],
+    flow: Flow,
+    untraced: Callable[[Flow], int] = _untraced_recurrences,
 ) -> tuple[ModelProto, Flow] | None:
-    """None unless the rewriting lets more recurrent nodes be traced back to an axis of the inputs."""
+    """None unless the rewriting leaves fewer sequences that can't be traced back to an axis of the inputs."""
     original = model
     ports = with_sizes(declared, {port.name: flow.shape(port.name) for port in declared})
     feeds = draw(ports, {}, Values.POSITIVE)
-    while _untraced(flow) and (pairs := list(_pairs(flow))):
+    while untraced(flow) and (pairs := list(_pairs(flow))):
         try:
             found = runner.sandbox.call(_framings, model.SerializeToString(), runner.scratch, feeds, pairs)
         except Failed:
@@ -55,16 +63,12 @@ def with_plain_framing(
             rewritten = _rewritten(model, framing)
             if _agrees(runner, model, rewritten, declared, ports):
                 after = runner.follow(rewritten, feeds)
-                if _untraced(after) < _untraced(flow):
+                if untraced(after) < untraced(flow):
                     model, flow = rewritten, after
                     break
         else:
             break
     return None if model is original else (model, flow)
-
-
-def _untraced(flow: Flow) -> int:
-    return sum(not flow.groups(flow.of(recurrence.sequences[0])[0]) for _, recurrence in flow.recurrences)
 
 
 def _pairs(flow: Flow) -> Iterator[tuple[str, str, int]]:

@@ -8,18 +8,16 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import ModelProto
 
-from gruserve.conversion.importers.onnx.ports import KEEP_ALL_VALUES, Port, holding_values_of, lookups
+from gruserve.conversion.importers.onnx.ports import KEEP_SOME_VALUES, Port, holding_values_of, lookups
 from gruserve.conversion.onnx.builder import Builder
 from gruserve.conversion.onnx.edit import END, FUSED, all_graphs, slot, tidy
-
-_KEEP_SOME_VALUES = (*KEEP_ALL_VALUES, "Slice", "Gather", "Split")
 
 
 def guard_lookups(model: ModelProto, ports: Sequence[Port]) -> None:
     """Gather takes -1 for the last row. Where ids are only part of an input, no vocabulary can keep that out."""
     editor = Builder.of(model)
     unchecked = {port.name for port in ports if port.vocabulary is None}
-    reached = holding_values_of(model.graph, unchecked, _KEEP_SOME_VALUES)
+    reached = holding_values_of(model.graph, unchecked, KEEP_SOME_VALUES)
     for node, _ in list(lookups(model.graph)):
         if node.input[1] in reached:
             ids = editor.cast(node.input[1], np.int64)

@@ -21,6 +21,7 @@ MAX_PROBE_ELEMENTS = 2**26
 Sizes = dict[str, int]
 
 KEEP_ALL_VALUES = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile")
+KEEP_SOME_VALUES = (*KEEP_ALL_VALUES, "Slice", "Gather", "Split")
 
 
 class Values(Enum):

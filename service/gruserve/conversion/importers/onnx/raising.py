@@ -14,7 +14,7 @@ from gruserve.conversion.graph.shapes import BATCH, Dim, Length, TensorType, is_
 from gruserve.conversion.importers.onnx import ports
 from gruserve.conversion.importers.onnx.flow import MEASURES, Flow, Place, Track, Use
 from gruserve.conversion.importers.onnx.flow_rules import NodeRun
-from gruserve.conversion.importers.onnx.ports import KEEP_ALL_VALUES, Port
+from gruserve.conversion.importers.onnx.ports import KEEP_SOME_VALUES, Port
 from gruserve.conversion.onnx import edit
 from gruserve.conversion.ops.elementwise import Constant
 from gruserve.conversion.ops.foreign import FREE, Bands, Island, Measurement, Movement
@@ -24,12 +24,13 @@ from gruserve.conversion.ops.reshaping import move_axis
 class Raising:
     """What has been raised so far. `longer` is a run that differs from `flow` only in its lengths.
 
+    given: the values of its inputs and initializers, if the graph is to be part of another.
     titles: what a reason calls each layer. Each node is a layer, and names the states of its ops.
     """
 
-    def __init__(self, flow: Flow, longer: Flow, inputs: Sequence[Port]) -> None:
-        self.flow, self.longer = flow, longer
-        self.values: dict[str, Value] = {}
+    def __init__(self, flow: Flow, longer: Flow, inputs: Sequence[Port], given: dict[str, Value] | None = None) -> None:
+        self.flow, self.longer, self.inputs = flow, longer, inputs
+        self.values = dict(given or {})
         self.titles: dict[str, str] = {}
         self._kinds = {
             flow.group(Place(port.name, axis)): dim
@@ -42,6 +43,9 @@ class Raising:
             for kind in self._kinds.values()
             if kind.startswith(ports.TIME)
         }
+        for port in (port for port in inputs if port.name in self.values):
+            dims = zip(port.dims, self.values[port.name].shape, strict=True)
+            self._clocks |= {str(kind): dim for kind, dim in dims if kind in self._clocks and isinstance(dim, Length)}
         self._uses: dict[tuple[str, ...], set[Use]] = defaultdict(set)
         for node, root, use in flow.uses:
             if self._kinds.get(flow.group(root)) in self._clocks:
@@ -52,7 +56,7 @@ class Raising:
                 self.readers[name].append(node)
         self._numbers: dict[str, count[int]] = defaultdict(count)
         for port in inputs:
-            self.values[port.name] = Value(self.type_of(port.name, list(self._clocks.values())))
+            self.values.setdefault(port.name, Value(self.type_of(port.name, list(self._clocks.values()))))
 
     def matters(self, node: NodeProto) -> bool:
         """Whether it passes values of the inputs on towards an output."""
@@ -144,7 +148,7 @@ class Raising:
                 edit.set_slot(node.input, index, name := f"{node.output[0]} operand {index}")
                 operands[name] = value
             operands = {name: operands[name] for name in edit.reads(node) if name in operands}
-        kind = Measurement if not self.matters(node) else Movement if node.op_type in KEEP_ALL_VALUES else Island
+        kind = Measurement if not self.matters(node) else Movement if node.op_type in KEEP_SOME_VALUES else Island
         return self.as_op(kind(node, tuple(operands)), node, *operands.values())
 
     def as_op(self, op: Op, node: NodeProto, *operands: Value) -> list[Value]:

@@ -69,7 +69,7 @@ def open_graph(file: Path, scratch: Path, inputs: tuple[str, ...], outputs: tupl
     types = _element_types(model)
     layers = describe_layers(model.graph, types)
     _mend_recurrent_nodes(Builder.of(model), types)
-    _forget_shapes(model.graph)
+    forget_shapes(model.graph)
     return Opened(original, model.SerializeToString(), digest, weight_count, producer, layers, widened, warnings)
 
 
@@ -194,7 +194,7 @@ def _mend_recurrent_nodes(b: Builder, types: dict[str, int]) -> None:
     edit.tidy(b.graph)
 
 
-def _forget_shapes(graph: GraphProto) -> None:
+def forget_shapes(graph: GraphProto) -> None:
     """onnxruntime folds declared shapes into constants, and they may be only those of the exporter's example."""
     for inner in edit.all_graphs(graph):
         del inner.value_info[:]

@@ -17,6 +17,7 @@ from gruserve.conversion.importers.onnx.fit import Fitted
 from gruserve.conversion.importers.onnx.flow import Flow, Use
 from gruserve.conversion.importers.onnx.graph_runner import GraphRunner, agree
 from gruserve.conversion.importers.onnx.ports import BATCH, TIME, Port, Sizes, declare_ports, tensors
+from gruserve.conversion.importers.onnx.raising import Raising
 from gruserve.conversion.importers.onnx.sandbox import Failed
 from gruserve.conversion.importers.onnx.time_rules import raise_graph
 from gruserve.conversion.onnx import edit
@@ -56,7 +57,7 @@ def with_state(runner: GraphRunner, fitted: Fitted) -> tuple[Fitted, Stateful]:
     taken = {name for graph in edit.all_graphs(model.graph) for name in edit.defined_in(graph)}
     b = Lowering(taken, streams=True, opset=edit.opset_of(model))
     try:
-        raised = raise_graph(flow, longer, fitted.inputs)
+        raised = raise_graph(Raising(flow, longer, fitted.inputs))
         lower(raised.graph, b, raised.titles.__getitem__)
     except LooksAhead as reason:
         raise DoesNotStream(str(reason)) from None

@@ -10,7 +10,7 @@ from gruserve.conversion.graph.core import Graph, Op, Value
 from gruserve.conversion.graph.lowering import LooksAhead
 from gruserve.conversion.graph.shapes import BATCH, Length
 from gruserve.conversion.importers.onnx import ports
-from gruserve.conversion.importers.onnx.flow import Flow, Use
+from gruserve.conversion.importers.onnx.flow import Use
 from gruserve.conversion.importers.onnx.flow_rules import NodeRun
 from gruserve.conversion.importers.onnx.raising import Raising
 from gruserve.conversion.importers.onnx.recurrences import Recurrence, name_states
@@ -48,9 +48,8 @@ class Raised:
     order: list[str]
 
 
-def raise_graph(flow: Flow, longer: Flow, inputs: Sequence[ports.Port]) -> Raised:
-    raising = Raising(flow, longer, inputs)
-    rules = _Rules(raising)
+def raise_graph(raising: Raising) -> Raised:
+    flow, rules = raising.flow, _Rules(raising)
     for node, recurrence in flow.recurrences:
         if node.name in rules.walkers and recurrence.backward:
             raise LooksAhead(f"{edit.title(node)} reads the sequence backwards")
@@ -59,7 +58,7 @@ def raise_graph(flow: Flow, longer: Flow, inputs: Sequence[ports.Port]) -> Raise
             raising.add(node, rules.raised(node) if raising.matters(node) else raising.island(node))
         except LooksAhead as reason:
             raise LooksAhead(f"{edit.title(node)} {reason}") from None
-    given = {port.name: raising.values[port.name] for port in inputs}
+    given = {port.name: raising.values[port.name] for port in raising.inputs}
     graph = Graph(given, {value.name: raising.values[value.name] for value in flow.graph.output})
     return Raised(graph, raising.titles, rules.sliding.histories + rules.states)
 
@@ -80,8 +79,9 @@ class _Rules:
     def raised(self, node: NodeProto) -> list[Value]:
         raising, names = self.raising, edit.reads(node)
         run, uses = raising.run_of(node), raising.uses(node)
-        if not any(map(raising.is_timed, names)):
-            return _of_summaries(raising, run)
+        is_timed = any(map(raising.is_timed, names))
+        if not is_timed and (mean := _divided_by_length(raising, node)):
+            return mean
         if uses & {Use.MIXES, Use.TIES}:
             if rule := _ACROSS_TIME.get(node.op_type):
                 return rule(raising, run)
@@ -92,6 +92,8 @@ class _Rules:
             raise LooksAhead("works across frames, in a way that no state can carry on")
         if node.op_type not in _ONLY_SHAPE_THEIR_INPUT and any(map(raising.changes_with_length, names)):
             raise LooksAhead("depends on the length of the sequence, or on a frame's position in it")
+        if not is_timed:
+            return raising.island(node)
         if node.name in self.walkers:
             return self._recurrent(node, self.walkers[node.name])
         inner = (child for graph in edit.subgraphs(node) for child in edit.all_nodes(graph))
@@ -164,9 +166,9 @@ def _regroup(raising: Raising, run: NodeRun, time_axes: list[int]) -> Regroup | 
     return Regroup(tuple(sizes), batch_axis)
 
 
-def _of_summaries(raising: Raising, run: NodeRun) -> list[Value]:
+def _divided_by_length(raising: Raising, node: NodeProto) -> list[Value] | None:
     """A mean may be written as a sum that is divided by the length."""
-    node, flow, longer = run.node, raising.flow, raising.longer
+    flow, longer = raising.flow, raising.longer
     if node.op_type == "Div" and raising.changes_with_length(node.input[1]):
         divisors = flow.trace[node.input[1]].fill, longer.trace[node.input[1]].fill
         total = raising.values.get(node.input[0])
@@ -176,7 +178,7 @@ def _of_summaries(raising: Raising, run: NodeRun) -> list[Value]:
                     length = value.shape[axis]
                     assert total and isinstance(length, Length)
                     return raising.island(node, {1: FrameCount(length).giving([total.type], total)[0]})
-    return raising.island(node)
+    return None
 
 
 def _end(raising: Raising, run: NodeRun) -> list[Value] | None:

@@ -17,6 +17,8 @@ from gruserve.errors import Refusal, Unsupported
 
 _ROWS = 3
 _FRAMES = 24
+# For a layer that cuts raw audio into windows, and so gives nothing for a few frames.
+_SAMPLES = 2400
 _LONGER = (7, 48)
 _CHECKED_FRAMES = (0, 1, 2, 3, 4, 5, 11, 29, -2, -1)
 
@@ -42,11 +44,21 @@ class Prober:
     @cached_property
     def usual(self) -> Sizes:
         """The sizes that the layer was built for, where the file gives them."""
-        return {BATCH: _ROWS} | {length: length.habitual or _FRAMES for length in self.lengths}
+        short: Sizes = {BATCH: _ROWS} | {length: length.habitual or _FRAMES for length in self.lengths}
+        long = short | {length: _SAMPLES for length in self.lengths if not length.habitual}
+        if long != short:
+            for sizes in short, long:
+                with suppress(Refusal):
+                    if all(result.size for result in self.run(self._drawn(sizes))):
+                        return sizes
+        return short
 
     def operands(self, sizes: Sizes | None = None, is_wild: bool = False) -> list[Array]:
+        return self._drawn(self.usual | (sizes or {}), is_wild)
+
+    def _drawn(self, sizes: Sizes, is_wild: bool = False) -> list[Array]:
         """Mild values are also token ids and have logarithms. Wild ones reach the other sides of thresholds."""
-        random, sizes, arrays = np.random.default_rng(0), self.usual | (sizes or {}), []
+        random, arrays = np.random.default_rng(0), []
         for kind in self.types:
             shape = [dim if isinstance(dim, int) else sizes[dim] for dim in kind.shape]
             values = random.normal(0, 10, shape) if is_wild else random.uniform(0.1, 1.9, shape)

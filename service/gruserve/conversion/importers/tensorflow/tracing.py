@@ -1,5 +1,6 @@
 """Makes ops of the layers that we have none for, by running them in Keras."""
 
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -10,6 +11,7 @@ from gruserve.conversion.graph.saved import SavedLayer, every_layer
 from gruserve.conversion.graph.shapes import BATCH, MustBeFixed
 from gruserve.conversion.importers.keras.stock import title, weights_in
 from gruserve.conversion.importers.keras.values import leaves, substitute
+from gruserve.conversion.importers.onnx.traces import raise_trace
 from gruserve.conversion.importers.tensorflow.capture import Capture, holds_recurrent
 from gruserve.conversion.importers.tensorflow.fingerprint import fingerprint
 from gruserve.conversion.importers.tensorflow.keras_runner import KerasRunner, is_recurrent
@@ -93,7 +95,8 @@ def _traced(layer: SavedLayer, source: str, prober: Prober) -> Traced:
     trace = to_trace(title(layer), traced, prober)
     weights = weights_in(layer)
     bound = prober.token_bound({len(weight) for weight in weights if weight.ndim == 2})
-    return Traced(source, weights, trace, results, prober.is_per_frame(results), bound)
+    as_ops = partial(raise_trace, trace.graph, results, max(prober.usual.values()))
+    return Traced(source, weights, trace, results, prober.is_per_frame(results), bound, as_ops)
 
 
 def _opened(
