@@ -25,11 +25,13 @@ def test_the_interface_is_the_recorded_one(name):
 def test_a_checkpoint_keeps_its_version_its_tensor_names_and_its_state(case, bundle_of):
     manifest = open_bundle(bundle_of(case)).manifest
     signature = manifest.signature
+    # A model that didn't stream left no state in any store, and may come to stream.
+    state = signature.state if VERSIONS[case.name]["state"] else ()
     assert {
         "version": manifest.version,
         "inputs": [tensor.name for tensor in signature.inputs],
         "outputs": [tensor.name for tensor in signature.outputs],
-        "state": [f"{tensor.name} {tensor.dtype} {list(tensor.shape[1:])}" for tensor in signature.state],
+        "state": [f"{tensor.name} {tensor.dtype} {list(tensor.shape[1:])}" for tensor in state],
     } == VERSIONS[case.name]
 
 

@@ -91,7 +91,8 @@ def test_a_scripted_loop_over_any_cell_streams(convert, empty, add, finish):
     kind = "seq(float[])" if "Sequence" in empty else "float[]"
     body = f"""{STRIDED} {OWN_CELL} frames = Gather(size, one) empty = {empty}
         count = Gather(size, zero) each = Range(zero, count, one) row = Unsqueeze(each, {{1,2}})
-        end, all = Loop<body=b (int64 i, bool go, float[] before, {kind} so_far) => (bool on, float[] after, {kind} more) {{
+        end, all = Loop<body=b (int64 i, bool go, float[] before, {kind} so_far)
+                => (bool on, float[] after, {kind} more) {{
             on = Identity(go) frame = Gather<axis=1>(z, i) {STEP}
             like = Shape(row) at = Expand(i, like) places = Concat<axis=2>(row, at)
             column = Reshape(after, {{-1,1,3}}) more = {add}

@@ -87,7 +87,11 @@ def test_a_custom_layer_that_reads_all_frames_gets_the_mask_and_streams(keras, c
 
 @only_keras_2
 def test_traced_framing_and_attention_stream(keras, code):
-    layers = [keras.layers.Lambda(code.stacked), keras.layers.GRU(2, return_sequences=True), code.Attend()]
+    layers = [
+        keras.layers.Lambda(code.stacked, name="stacked"),
+        keras.layers.GRU(2, return_sequences=True),
+        code.Attend(),
+    ]
     assert_same_answers(converted(model := chain(keras, *layers), "h5", code), model)
 
 
