@@ -77,7 +77,7 @@ class Plan:
 
     def __init__(self, model: Model, codec: Codec, request: PredictRequest, first: Batch, start: int) -> None:
         self.model, self.codec, self.request = model, codec, request
-        self._rows, self._frames = first.rows, first.frames
+        self._first = first
         self._zeros = {tensor.name: first.feeds[tensor.name] for tensor in model.signature.state}
         self._views = []
         for tensor in model.signature.inputs:
@@ -92,7 +92,7 @@ class Plan:
         for name, shape, dtype, start, check in self._views:
             feeds[name] = array = _aligned(np.ndarray(shape, dtype, body, start))
             check(array)
-        return Batch(feeds, self._rows, self._frames)
+        return Batch(feeds, self._first.rows, self._first.frames, None, self._first.as_one_call)
 
 
 def head_of(body: bytes) -> bytes:
@@ -138,7 +138,8 @@ def predict_reply(reply: dict[str, Any]) -> list[bytes]:
 
 def _view(role: str, tensor: Tensor, shape: Any, body: bytes, start: int) -> Array:
     title = f"{role} {tensor.name!r}"
-    if not isinstance(shape, list) or len(shape) != len(tensor.shape) or not all(map(_is_length, shape)):
+    ranks = len(tensor.shape), len(tensor.shape) - len(tensor.added_axes)
+    if not isinstance(shape, list) or len(shape) not in ranks or not all(map(_is_length, shape)):
         expected = f"[{', '.join(map(str, tensor.shape))}]"
         raise BadInput(f"the header must give {title} its shape {expected}, in numbers from 1 up", tensor=tensor.name)
     dtype = np.dtype(tensor.dtype)

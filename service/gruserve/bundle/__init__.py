@@ -56,6 +56,7 @@ class Tensor(Record, frozen=True):
     min_frames: the shortest whole sequence that the source accepts. A step may be shorter.
     vocabulary: every value must be a whole number in [0, vocabulary).
     frame_axis: where frames run in an input whose length the model fixes, so that it has no time axis.
+    added_axes: those that a source of one frame a call lacks. A request without them is one frame, and so is its reply.
     """
 
     name: str
@@ -66,6 +67,7 @@ class Tensor(Record, frozen=True):
     vocabulary: Positive | None = None
     frame_axis: int | None = None
     pace: Pace | None = None
+    added_axes: tuple[int, ...] = ()
 
     @property
     def batch_axis(self) -> int | None:

@@ -19,6 +19,6 @@ def feature_count(tensor: Tensor) -> int:
 
 
 def axis_in(tensor: Tensor, axis: int, rank: int) -> int:
-    """Where `axis` lies in an array of that rank, which may have dropped the batch axis."""
-    dropped = rank < len(tensor.shape) and tensor.batch_axis is not None and tensor.batch_axis < axis
-    return axis - 1 if dropped else axis
+    """Where `axis` lies in an array of that rank, which may have dropped the batch axis, or those that were added."""
+    dropped = tensor.batch_axis is not None and tensor.batch_axis < axis
+    return axis - (len(tensor.shape) - rank) if dropped else axis

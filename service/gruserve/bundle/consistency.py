@@ -28,6 +28,9 @@ def _check_tensor(tensor: Tensor, signature: Signature) -> None:
     _require(tensor.shape.count("batch") <= 1, f"gives {name!r} several batch axes")
     on_frames = axis is None or (0 <= axis < len(tensor.shape) and axis != tensor.batch_axis)
     _require(on_frames, f"puts the frames of {name!r} on axis {axis}")
+    may_be_added = sorted(axis for axis in (tensor.batch_axis, tensor.time_axis) if axis is not None)
+    are_added = list(tensor.added_axes) == [axis for axis in may_be_added if axis in tensor.added_axes]
+    _require(are_added, f"adds other axes to {name!r} than those of rows and frames")
     if tensor.pace is not None and signature.state:
         _require(tensor.pace.counter in [state.name for state in signature.state], f"lacks the counter of {name!r}")
 

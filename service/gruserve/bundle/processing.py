@@ -57,12 +57,24 @@ class TextVectorizer(Record, frozen=True):
     column: bool = True
 
 
+class StringLookup(Record, frozen=True):
+    """A Keras `StringLookup` layer. The ids run: `mask_token` if there is one, the buckets, then `tokens`.
+
+    buckets: how many ids the unknown strings share, by their hash. With none, such a string is refused.
+    """
+
+    tokens: tuple[str, ...]
+    buckets: Annotated[int, Meta(ge=0)]
+    mask_token: str | None = None
+
+
 class InputProcessing(Record, frozen=True):
     name: str
     features: tuple[str, ...] = ()
     scaler: Scaler | None = None
     tokenizer: Tokenizer | None = None
     vectorizer: TextVectorizer | None = None
+    lookup: StringLookup | None = None
 
 
 class OutputProcessing(Record, frozen=True):

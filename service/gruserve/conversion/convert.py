@@ -23,14 +23,14 @@ from gruserve.bundle import (
 )
 from gruserve.bundle.processing import Processing
 from gruserve.conversion.exporters.keras import open_keras, write_keras
-from gruserve.conversion.exporters.onnx import to_program
 from gruserve.conversion.frameworks import Framework, require, require_installed, run_with_frameworks
-from gruserve.conversion.graph.canonical import CanonicalModel
+from gruserve.conversion.graph.core import Graph
 from gruserve.conversion.graph.program import Program
 from gruserve.conversion.importers.detect import import_checkpoint
-from gruserve.conversion.importers.keras.build import build_model
 from gruserve.conversion.importers.request import Request
-from gruserve.conversion.importers.tensorflow.fallback import saved_model_fallback, trace
+from gruserve.conversion.importers.state_pairs import likely_flags
+from gruserve.conversion.importers.tensorflow.fallback import saved_model_fallback
+from gruserve.conversion.keras_program import keras_program
 from gruserve.conversion.output_folder import staged
 from gruserve.conversion.verify.checks import Check, Verification
 from gruserve.errors import NotOnnx, Refusal
@@ -108,23 +108,27 @@ def _write_bundle(
     request: Request, toml: ModelToml, formats: tuple[str, ...], folder: Path
 ) -> tuple[Manifest, list[Check]]:
     imported = import_checkpoint(request)
-    if isinstance(imported.model, Program):
-        model, program = None, imported.model
+    model, keras = imported.model, None
+    if isinstance(model, Program):
+        program = model
     else:
         try:
-            model = build_model(imported.model, partial(trace, request))
-            program = to_program(model)
+            keras = keras_program(request, imported, model)
+            program = keras.program
+            imported = replace(imported, references=keras.references, warnings=imported.warnings + keras.model.warnings)
         except NotOnnx as reason:
+            request.refuse(("state",), f"can't be written as ONNX ({reason}), where state is paired")
             note = f"{reason}, so the bundle holds a SavedModel, and serving it needs the tensorflow extra"
-            model, (program, references) = None, saved_model_fallback(request, imported.model)
+            program, references = saved_model_fallback(request, model)
             references = imported.references or references
             imported = replace(imported, references=references, warnings=(*imported.warnings, note))
-    _check_formats(formats, program, model)
-    processing = build_processing(toml, program.signature, model.vectorizers if model else {})
+    graph = keras.graph if keras else None
+    _check_formats(formats, program, graph)
+    processing = build_processing(toml, program.signature, keras.model.vectorizers if keras else {})
 
     program.write(folder)
     main = folder / (ONNX_GRAPH if program.runtime == "onnx" else SAVED_MODEL)
-    verified = Verification(program, model.graph if model else None, imported.references, main)
+    verified = Verification(program, graph, imported.references, main)
     if (folder / CUDA_GRAPH).exists():
         verified.check_export(folder / CUDA_GRAPH)
     if "savedmodel" in formats and program.runtime == "onnx":
@@ -132,8 +136,8 @@ def _write_bundle(
 
         write_saved_model(main, program.signature, folder / SAVED_MODEL)
         verified.check_export(folder / SAVED_MODEL)
-    if "keras" in formats and model:
-        write_keras(folder / KERAS_MODEL, model.graph)
+    if "keras" in formats and graph:
+        write_keras(folder / KERAS_MODEL, graph)
         verified.check_function(KERAS_MODEL, open_keras(folder / KERAS_MODEL))
 
     probes = {f"in{i}": x for i, x in enumerate(verified.inputs)}
@@ -141,6 +145,8 @@ def _write_bundle(
         probes[f"out{i}"] = y.astype(tensor.dtype)
     np.savez(folder / PROBES, allow_pickle=False, **probes)
     blank = (f"{toml.path.name} sets nothing, so values are not scaled; is it complete?",) if toml.is_blank else ()
+    flags = likely_flags(program.signature.inputs, program.signature.outputs, keras.likely_pairs if keras else ())
+    hint = (f"if the model carries its own state from call to call, convert it with {flags}",) if flags else ()
     manifest = Manifest(
         format_version=FORMAT_VERSION,
         version=_version(program, processing),
@@ -153,18 +159,18 @@ def _write_bundle(
         runtime=program.runtime,
         cuda_graph=(folder / CUDA_GRAPH).exists(),
         processing=processing,
-        warnings=tuple(dict.fromkeys(imported.warnings + (model.warnings if model else ()) + blank)),
+        warnings=tuple(dict.fromkeys(imported.warnings + hint + blank)),
     )
     write_manifest(folder, manifest)
     return manifest, verified.checks
 
 
-def _check_formats(formats: tuple[str, ...], program: Program, model: CanonicalModel | None) -> None:
+def _check_formats(formats: tuple[str, ...], program: Program, graph: Graph | None) -> None:
     if "onnx" in formats and program.runtime != "onnx":
         raise Refusal("--format onnx is not possible: ONNX can't express this model's complex numbers; use savedmodel")
-    if "keras" in formats and model is None:
+    if "keras" in formats and graph is None:
         raise Refusal(
-            "--format keras is not possible: this model is a foreign graph, not Keras layers; use onnx or savedmodel"
+            "--format keras is not possible: this model is served as a graph, not as layers; use onnx or savedmodel"
         )
     if set(formats) - {"onnx"}:
         require(Framework.TENSORFLOW, "exporting a SavedModel or a Keras model")

@@ -22,12 +22,16 @@ Rows: TypeAlias = Array | list[Array]
 
 @dataclass(slots=True)
 class Batch:
-    """feeds: every input and state. places: which rows of their request these are, if not all of them."""
+    """feeds: every input and state. places: which rows of their request these are, if not all of them.
+
+    as_one_call: whether the request left out the tensors' `added_axes`, as its reply then does.
+    """
 
     feeds: dict[str, Array]
     rows: int
     frames: int
     places: list[int] | None = None
+    as_one_call: bool = False
 
 
 @dataclass(slots=True)

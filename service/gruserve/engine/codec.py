@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gruserve.bundle import Array, Manifest, Tensor
-from gruserve.bundle.axes import frame_axis
+from gruserve.bundle.axes import feature_axis, frame_axis
 from gruserve.engine.batches import Batch, Result, Rows, join_rows, rows_of
 from gruserve.engine.limits import Limits
 from gruserve.engine.tensors import TensorReader, check_nesting, first_lengths, is_finite, kind_of
@@ -24,6 +24,7 @@ class Codec:
         self.limits = limits
         self._processor = processor = Processor(signature, manifest.processing)
         self.describe, self.scaled, self.has_labels = processor.describe, processor.scaled, bool(processor.labelled)
+        self.looked_up = frozenset(processor.lookups)
         self._readers = {
             (tensor.name, batched): self.reader(role, tensor, batched=batched)
             for role, tensors in (("input", signature.inputs), ("state", signature.state))
@@ -33,6 +34,7 @@ class Codec:
         self.takes_only_floats = not processor.texts and all(
             tensor.dtype.startswith("float") for tensor in signature.inputs + signature.state
         )
+        self._widened = [tensor for tensor in signature.inputs if tensor.added_axes]
         self._batches = signature.batches
         self._axes = [(t, t.batch_axis, t.time_axis, frame_axis(t)) for t in signature.inputs]
         self._counters = {tensor.pace.counter for tensor in signature.outputs if tensor.pace}
@@ -68,6 +70,18 @@ class Codec:
         """Raw values keep their digits until they are scaled."""
         return TensorReader(role, tensor, batched=batched, dtype="float64" if tensor.name in self.scaled else None)
 
+    def with_frames(self, values: Mapping[str, Any], *, batched: bool) -> Mapping[str, Any]:
+        """Inputs in the shapes of one call of the source become one frame. Any others come back as the same object."""
+        if not self._widened:
+            return values
+        added = {}
+        for tensor in self._widened:
+            axes = [axis for axis in range(len(tensor.shape)) if batched or axis != tensor.batch_axis]
+            added[tensor.name] = [axes.index(axis) for axis in tensor.added_axes if axis in axes]
+            if _rank_of(values[tensor.name], tensor) != len(axes) - len(added[tensor.name]):
+                return values
+        return {name: _with_axes(value, added.get(name, [])) for name, value in values.items()}
+
     def read_unbatched(self, reader: TensorReader, value: Any) -> Array:
         return self._scale(reader, self._decode(reader.tensor.name, value, False))
 
@@ -83,7 +97,8 @@ class Codec:
         """One batch for each length of row. `continues` says that the caller will carry the state on."""
         if continues or state is not None:
             self.require_streaming("send the whole sequence, without state or return_state")
-        values = self.by_name("input", self.signature.inputs, inputs)
+        sent = self.by_name("input", self.signature.inputs, inputs)
+        values = self.with_frames(sent, batched=True)
         tensors = {tensor.name: self._read_rows(tensor, values[tensor.name]) for tensor in self.signature.inputs}
         given = None if state is None else self.read_state(state, batched=True)
         rows = self._count_rows(tensors, given or {})
@@ -95,7 +110,7 @@ class Codec:
                 feeds |= self._zeros if count == 1 else {t.name: _zeros(t, count) for t in self.signature.state}
             else:
                 feeds |= given if places is None else {name: array[places] for name, array in given.items()}
-            found.append(Batch(feeds, count, frames, places))
+            found.append(Batch(feeds, count, frames, places, values is not sent))
         self.check_size(rows, sum(batch.rows * batch.frames for batch in found))
         return found
 
@@ -147,7 +162,11 @@ class Codec:
             if isinstance(gathered.outputs[tensor.name], list) and tensor.batch_axis != 0:
                 problem = f"output {tensor.name!r} can't hold rows of different lengths, since its batch is not first"
                 raise BadInput(f"{problem}; send each length in a request of its own")
-        return self.finish(gathered, with_state=with_state)
+        self.finish(gathered, with_state=with_state)
+        for tensor in self.signature.outputs if batches[0].as_one_call else ():
+            array = np.asarray(gathered.outputs[tensor.name])
+            gathered.outputs[tensor.name] = array.squeeze(tuple(a for a in tensor.added_axes if array.shape[a] == 1))
+        return gathered
 
     def labels(self, outputs: Mapping[str, Rows]) -> dict[str, Any]:
         if not self.has_labels:
@@ -233,6 +252,26 @@ class Codec:
         if len(timed) > 1:
             self.check_clocks(dict(timed))
         return frames
+
+
+def _rank_of(value: Any, tensor: Tensor) -> int:
+    """A frame that is given by the names of its features stands for their axis."""
+    rank = len(first_lengths(value))
+    for _ in range(rank):
+        value = value[0] if value else None
+    if isinstance(value, dict):
+        return rank + (feature_axis(tensor) is not None)
+    return rank + (value.ndim if isinstance(value, np.ndarray) else 0)
+
+
+def _with_axes(value: Any, axes: list[int]) -> Any:
+    """What is not shaped as it should be is left for validation."""
+    if not axes or isinstance(value, np.ndarray):
+        return np.expand_dims(value, axes) if axes else value
+    inner = [axis - 1 for axis in axes if axis]
+    if axes[0] == 0:
+        return [_with_axes(value, inner)]
+    return [_with_axes(item, inner) for item in value] if isinstance(value, list) else value
 
 
 def _is_ragged(tensor: Tensor, rows: list[Any]) -> bool:

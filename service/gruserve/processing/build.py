@@ -11,7 +11,14 @@ import numpy as np
 
 from gruserve.bundle import Signature, Tensor
 from gruserve.bundle.axes import feature_count
-from gruserve.bundle.processing import InputProcessing, OutputProcessing, Processing, TextVectorizer, Tokenizer
+from gruserve.bundle.processing import (
+    InputProcessing,
+    OutputProcessing,
+    Processing,
+    StringLookup,
+    TextVectorizer,
+    Tokenizer,
+)
 from gruserve.processing.model_toml import (
     InputTable,
     ModelToml,
@@ -30,11 +37,18 @@ Table = TypeVar("Table", InputTable, OutputTable)
 
 
 def build_processing(
-    toml: ModelToml, signature: Signature, vectorizers: Mapping[str, TextVectorizer] = MappingProxyType({})
+    toml: ModelToml,
+    signature: Signature,
+    vectorizers: Mapping[str, TextVectorizer | StringLookup] = MappingProxyType({}),
 ) -> Processing:
-    """`vectorizers` are the model's own TextVectorization layers, by input name."""
+    """`vectorizers` are the model's own TextVectorization and StringLookup layers, by input name."""
     builder = _Builder(toml)
-    inputs = {name: InputProcessing(name, vectorizer=vectorizer) for name, vectorizer in vectorizers.items()}
+    inputs = {
+        name: InputProcessing(name, lookup=own)
+        if isinstance(own, StringLookup)
+        else InputProcessing(name, vectorizer=own)
+        for name, own in vectorizers.items()
+    }
     for key, tensor, table in _tables(toml, "input", toml.inputs, signature.inputs):
         if tensor.name in vectorizers:
             raise toml.mistake(key, f"{tensor.name!r} takes text through the model's own layer; remove this table")
@@ -44,7 +58,7 @@ def build_processing(
         for key, tensor, table in _tables(toml, "output", toml.outputs, signature.outputs)
     }
     if toml.window is not None:
-        _check_window(toml, toml.window, signature, bool(vectorizers))
+        _check_window(toml, toml.window, signature, any(spec.vectorizer for spec in inputs.values()))
     takes = [inputs.get(tensor.name) for tensor in signature.inputs]
     gives = [outputs.get(tensor.name) for tensor in signature.outputs]
     return Processing(

@@ -8,7 +8,7 @@ from gruserve.bundle import Array, Signature, Tensor
 from gruserve.bundle.axes import axis_in, feature_axis
 from gruserve.bundle.processing import Processing, Scaler
 from gruserve.errors import BadInput, TooLarge
-from gruserve.processing.text import TokenizerEncoder, VectorizerEncoder
+from gruserve.processing.text import LookupEncoder, TokenizerEncoder, VectorizerEncoder
 
 # A short string grows to the training's length, so the size of a request alone does not bound its ids.
 MAX_PADDED_IDS = 2**24
@@ -24,12 +24,13 @@ class Processor:
         self.outputs = {spec.name: spec for spec in processing.outputs}
         self._tokenizers = {x.name: TokenizerEncoder(x.tokenizer) for x in processing.inputs if x.tokenizer}
         self._vectorizers = {x.name: VectorizerEncoder(x.vectorizer) for x in processing.inputs if x.vectorizer}
+        self.lookups = {x.name: LookupEncoder(x.name, x.lookup) for x in processing.inputs if x.lookup}
         self._scalings = {
             spec.name: _Scaling(self._tensors[spec.name], spec.scaler)
             for spec in processing.inputs + processing.outputs
             if spec.scaler
         }
-        self.texts = frozenset(self._tokenizers) | frozenset(self._vectorizers)
+        self.texts = frozenset([*self._tokenizers, *self._vectorizers, *self.lookups])
         self.decoded = self.texts | {spec.name for spec in processing.inputs if spec.features}
         self.scaled = frozenset(spec.name for spec in processing.inputs if spec.scaler)
         self.unscaled = frozenset(spec.name for spec in processing.outputs if spec.scaler)
@@ -49,6 +50,8 @@ class Processor:
             entry["labels"] = list(gives.labels)
         if tensor.name in self.texts:
             entry["text"] = True
+        if tensor.name in self.lookups:
+            entry["dtype"] = "str"
         if given and (vectorizer := given.vectorizer):
             row = ["time"] if vectorizer.split == "none" else [1] if vectorizer.column else []
             entry |= {"dtype": "str", "shape": ["batch", *row]}
@@ -109,6 +112,8 @@ class Processor:
         spec = self.inputs[name]
         if isinstance(value, np.ndarray) and value.dtype.kind in "UOT":
             value = value.tolist()
+        if name in self.lookups:
+            return self.lookups[name](value, len(self._tensors[name].shape))
         rows = value if batched and isinstance(value, list) else [value]
         if spec.vectorizer is None and not (rows and _as_text(rows[0]) is not None):
             return value

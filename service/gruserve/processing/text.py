@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from gruserve.bundle.processing import Side, TextVectorizer, Tokenizer
-from gruserve.errors import Refusal
+from gruserve.bundle.processing import Side, StringLookup, TextVectorizer, Tokenizer
+from gruserve.errors import BadInput, Refusal
+from gruserve.processing.farmhash import fingerprint
 
 _STANDARDIZE = {
     None: (False, False),
@@ -159,3 +160,25 @@ class VectorizerEncoder:
             widths = self._spec.ngrams
             tokens = [" ".join(tokens[i : i + width]) for width in widths for i in range(len(tokens) - width + 1)]
         return [self._ids.get(token, _UNKNOWN_ID) for token in tokens[: self._spec.length]]
+
+
+class LookupEncoder:
+    def __init__(self, name: str, spec: StringLookup) -> None:
+        self._name, self._buckets, self._first_bucket = name, spec.buckets, int(spec.mask_token is not None)
+        self._ids = {token: i for i, token in enumerate(spec.tokens, self._first_bucket + spec.buckets)}
+        if spec.mask_token is not None:
+            self._ids[spec.mask_token] = 0
+
+    def __call__(self, value: Any, depth: int) -> Any:
+        """Puts an id in the place of each string, within `depth` lists. Their lengths are left for validation."""
+        if depth and isinstance(value, list):
+            return [self(item, depth - 1) for item in value]
+        if not isinstance(value, str):
+            problem = "is nested too deeply" if isinstance(value, list) else f"has {value!r:.40}"
+            raise BadInput(f"input {self._name!r} takes one string for each token, but {problem}", tensor=self._name)
+        if value in self._ids:
+            return self._ids[value]
+        if not self._buckets:
+            raise BadInput(f"input {self._name!r} has {value!r:.80}, which is not in its vocabulary", tensor=self._name)
+        bucket = fingerprint(value.encode(errors="surrogatepass")) % self._buckets if self._buckets > 1 else 0
+        return self._first_bucket + bucket

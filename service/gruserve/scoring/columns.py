@@ -23,12 +23,14 @@ class InputColumns:
     axis: int | None
     names: tuple[str, ...]
     text: bool
+    whole_text: bool
 
     def value(self, rows: Sequence[Sequence[Any]]) -> Any:
         """Without a batch axis. An input with no frames comes from the first row."""
-        if self.text:
+        if self.whole_text:
             return rows[0][self.part.start]
-        array = np.array([row[self.part] for row in rows], np.float64).reshape(len(rows), *self.shape)
+        array = np.array([row[self.part] for row in rows], object if self.text else np.float64)
+        array = array.reshape(len(rows), *self.shape)
         if self.tensor.dtype == "bool":
             if not np.isin(array, (0, 1)).all():
                 raise BadInput(f"input {self.tensor.name!r} must hold true or false, or 1 or 0")
@@ -43,14 +45,15 @@ def input_columns(codec: Codec) -> list[InputColumns]:
     for tensor in codec.signature.inputs:
         listed = codec.describe(tensor)
         text, axis = bool(listed.get("text")), frame_axis(tensor)
-        shape = () if text else _frame_shape("input", tensor, axis)
+        whole = text and tensor.name not in codec.looked_up
+        shape = () if whole else _frame_shape("input", tensor, axis)
         size = math.prod(shape)
         names = tuple(listed.get("features", ()))
         if len(names) != size:
             names = (tensor.name,) if size == 1 and len(codec.signature.inputs) > 1 else ()
-        unbatched = None if text or axis is None else axis_in(tensor, axis, len(tensor.shape) - 1)
-        found.append(InputColumns(tensor, slice(start, start := start + size), shape, unbatched, names, text))
-    if any(column.text for column in found) and any(column.axis is not None for column in found):
+        unbatched = None if whole or axis is None else axis_in(tensor, axis, len(tensor.shape) - 1)
+        found.append(InputColumns(tensor, slice(start, start := start + size), shape, unbatched, names, text, whole))
+    if any(column.whole_text for column in found) and any(column.axis is not None for column in found):
         raise Refusal("the model takes both text and frames, which one table can't hold; use the server or the library")
     return found
 

@@ -171,7 +171,7 @@ class Scorer:
         for column in self.inputs:
             values, axis = [column.value([r.values for r in rows]) for rows in series], column.tensor.batch_axis
             inputs[column.tensor.name] = (
-                values if column.text else values[0] if axis is None else np.stack(values, axis)
+                values if column.whole_text else values[0] if axis is None else np.stack(values, axis)
             )
         outputs = complete(self._new_service().predict(self._model, self._codec.read_request(inputs))).outputs
         found: list[dict[str, Array]] = [{} for _ in series]

@@ -41,7 +41,7 @@ class Layout:
         self.raw_sizes: dict[int, Packing] = {}
         self.batches = signature.batches
         self.shapes = _digest(self.given.tensors, stepped if self.window else signature.state, signature.outputs)
-        self._takes_as_is = not self.window and codec.scaled.isdisjoint(names)
+        self._takes_as_is = not self.window and (codec.scaled | codec.looked_up).isdisjoint(names)
         self._plain_frame = _plain_frame(stepped[0]) if len(stepped) == 1 and self._takes_as_is else None
         self._batch_readers = [TensorReader("input", tensor, batched=True) for tensor in stepped]
         self._readers = {t.name: codec.reader("input", t, batched=False) for t in [*stepped, *self.given.tensors]}
@@ -78,7 +78,8 @@ class Layout:
 
     def read_values(self, inputs: Any) -> tuple[Packing, bytes]:
         hint = "; inputs without a time axis come once, at creation" if self.given.tensors else ""
-        packing, data = self.inputs.pack(self._read(self.codec.by_name("input", self.inputs.tensors, inputs, hint)))
+        values = self.codec.with_frames(self.codec.by_name("input", self.inputs.tensors, inputs, hint), batched=False)
+        packing, data = self.inputs.pack(self._read(values))
         self._check_lengths(packing)
         if self._takes_as_is and packing.lengths == (packing.frames,) * len(packing.tensors):
             if len(self.raw_sizes) >= MAX_KEPT_PACKINGS:

@@ -104,7 +104,8 @@ class SequenceStep:
                 continue
             text = array.dtype.hasobject
             axis = 0 if text else tensor.batch_axis
-            if array.shape[axis : axis + 1] != (1,) or not (text or array.ndim == len(tensor.shape)):
+            ranks = len(tensor.shape), len(tensor.shape) - (tensor.time_axis in tensor.added_axes)
+            if array.shape[axis : axis + 1] != (1,) or not (text or array.ndim in ranks):
                 problem = f"input {tensor.name!r} must have shape {list(tensor.shape)} with a batch of 1 in a sequence"
                 raise BadInput(f"{problem}, but has {list(array.shape)}", tensor=tensor.name)
             rows[tensor.name] = array.squeeze(axis)

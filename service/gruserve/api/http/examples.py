@@ -19,11 +19,12 @@ def examples_of(model: Model) -> dict[str, dict[str, Any]]:
     frames = max([2, *(tensor.min_frames for tensor in inputs)])
     if sum(np.prod(_lengths(tensor.shape, frames)) for tensor in inputs + model.signature.state) > MAX_VALUES:
         return {}
-    whole = {tensor.name: _value(tensor, tensor.shape, frames) for tensor in inputs}
+    words = {spec.name: spec.lookup.tokens[0] for spec in model.manifest.processing.inputs if spec.lookup}
+    whole = {tensor.name: _value(tensor, tensor.shape, frames, words) for tensor in inputs}
     found: dict[str, dict[str, Any]] = {"PredictRequest": {"model": model.name, "inputs": whole}}
     window = model.manifest.processing.window
     streams = model.signature.streams and not window
-    rows = {tensor: _value(tensor, without_batch(tensor), frames) for tensor in inputs}
+    rows = {tensor: _value(tensor, without_batch(tensor), frames, words) for tensor in inputs}
     stepped = [tensor for tensor in inputs if (tensor.time_axis if streams else frame_axis(tensor)) is not None]
     if not stepped:
         return found
@@ -48,6 +49,8 @@ def _lengths(shape: tuple[Axis, ...], frames: int) -> list[int]:
     return [axis if isinstance(axis, int) else 1 if axis == "batch" else frames for axis in shape]
 
 
-def _value(tensor: Tensor, shape: tuple[Axis, ...], frames: int) -> Any:
+def _value(tensor: Tensor, shape: tuple[Axis, ...], frames: int, words: dict[str, str]) -> Any:
+    if tensor.name in words:
+        return np.full(_lengths(shape, frames), words[tensor.name])
     whole = tensor.vocabulary is not None or np.dtype(tensor.dtype).kind in "biu"
     return np.full(_lengths(shape, frames), min(1, (tensor.vocabulary or 2) - 1) if whole else 0.5, tensor.dtype)

@@ -5,6 +5,7 @@ from pathlib import Path
 from msgspec import structs
 
 from gruserve.bundle import CUDA_GRAPH, ONNX_GRAPH, Axis, Layer, Signature, Tensor
+from gruserve.bundle.processing import TextVectorizer
 from gruserve.conversion.exporters.onnx_file import write_onnx
 from gruserve.conversion.graph.canonical import CanonicalModel
 from gruserve.conversion.graph.core import Graph, Node, Value
@@ -19,13 +20,13 @@ from gruserve.conversion.ops.recurrent.op import Recurrent
 from gruserve.conversion.ops.streaming import lower, pace_of, with_traces_raised
 
 
-def to_program(model: CanonicalModel) -> Program:
-    why_not = _why_not_streaming(model)
+def to_program(model: CanonicalModel, why_not_streaming: str | None = None) -> Program:
+    why_not = why_not_streaming or _why_not_streaming(model)
     try:
         graph = model.graph if why_not else with_traces_raised(model.graph, _title)
-        lowered = _lower(graph, streams=why_not is None)
+        lowered = _lower(model, graph, streams=why_not is None)
     except LooksAhead as reason:
-        why_not, graph, lowered = str(reason), model.graph, _lower(model.graph, streams=False)
+        why_not, graph, lowered = str(reason), model.graph, _lower(model, model.graph, streams=False)
     nodes = _all_nodes(graph)
     lengths = {dim for _, node in nodes for value in node.outputs for dim in value.shape if isinstance(dim, Length)}
     signature = Signature(
@@ -39,7 +40,7 @@ def to_program(model: CanonicalModel) -> Program:
     def write(folder: Path) -> None:
         write_onnx(folder / ONNX_GRAPH, lowered, signature)
         if any(cell.fuses and cell.why_not_cudnn for _, cell in cells):
-            write_onnx(folder / CUDA_GRAPH, _lower(graph, streams=signature.streams, for_cuda=True), signature)
+            write_onnx(folder / CUDA_GRAPH, _lower(model, graph, streams=signature.streams, for_cuda=True), signature)
 
     tables = {id(node.op.table): node.op.table.size for _, node in nodes if isinstance(node.op, Embedding)}
     others = sum(array.size for array in arrays_in(model.graph) if id(array) not in tables)
@@ -67,7 +68,7 @@ def _layers(model: CanonicalModel, cells: list[tuple[str, Cell]]) -> tuple[Layer
 def _why_not_streaming(model: CanonicalModel) -> str | None:
     """The reasons that no single op can see."""
     graph = model.graph
-    if model.vectorizers:
+    if any(isinstance(each, TextVectorizer) for each in model.vectorizers.values()):
         return "its text is split and padded as a whole"
     if not any(value.type.time_axes for value in graph.inputs.values()):
         for name, (axis, layer) in model.fixed_frames.items():
@@ -80,8 +81,9 @@ def _title(layer: str) -> str:
     return f"layer {layer!r}"
 
 
-def _lower(graph: Graph, *, streams: bool, for_cuda: bool = False) -> Lowering:
+def _lower(model: CanonicalModel, graph: Graph, *, streams: bool, for_cuda: bool = False) -> Lowering:
     b = Lowering([*graph.inputs, *graph.outputs], streams=streams, for_cuda=for_cuda)
+    b.state_names = {layer: list(names) for layer, names in model.state_names.items()}
     lower(graph, b, _title)
     return b
 

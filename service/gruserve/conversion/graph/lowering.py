@@ -39,6 +39,7 @@ class Lowering(Builder):
         self.result_types: list[TensorType] = []
         self.constants: dict[str, Array] = {}
         self.states: list[Tensor] = []
+        self.state_names: dict[str, list[str]] = {}
         self.carried: dict[str, str] = {}
         self.timed_inputs: dict[tuple[int, int], Wire] = {}
         self.counters: dict[tuple[int, int], tuple[str, str]] = {}
@@ -73,6 +74,8 @@ class Lowering(Builder):
             raise LooksAhead("would need a state of no fixed size")
         owner = self.layer if owner is None else owner
         stem = name = re.sub(r"\W+", "_", f"{owner}_{role}", flags=re.ASCII).lstrip("_")
+        if role in ("h", "c") and self.state_names.get(owner):
+            stem = name = self.state_names[owner].pop(0)
         while {name, next_name(name)} & self._taken:
             self._uses[stem] += 1
             name = f"{stem}_{self._uses[stem] + 1}"

@@ -75,7 +75,7 @@ class SavedLayer:
         and the cells of a StackedRNNCells. GRU, LSTM and SimpleRNN hold their cell's weights themselves.
     network: of a nested model.
     custom: whether the class is the user's own, even if it has a stock layer's name.
-    vocabulary: of a TextVectorization, as `get_vocabulary()` gives it.
+    vocabulary: of a TextVectorization, as `get_vocabulary()` gives it; of a lookup, without the reserved tokens.
     operation: whether it is a `keras.ops` node, which may have a layer's name (Add, Reshape, Softmax).
     entry: its untouched entry in the architecture, from which Keras can make the layer again.
     weight_paths: the attribute path of each weight, for a layer whose weights we can't put in order ourselves.

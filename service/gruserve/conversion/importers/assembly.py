@@ -18,6 +18,7 @@ from gruserve.errors import Refusal
 
 
 def assemble(request: Request, stored: Stored) -> Imported:
+    request.refuse(("inputs", "outputs"), "is read as Keras layers, and only a bare graph can be cut")
     weights, stamp = stored.weights, stored.era
     if request.function is not None:
         require(framework_for(stamp), f"calling {request.architecture}:{request.function}")

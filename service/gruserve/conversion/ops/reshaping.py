@@ -239,6 +239,15 @@ def read_flatten(call: LayerCall) -> Value:
     return Reshape(1, (math.prod(map(fixed, x.shape[1:])),))(x)
 
 
+@reads("InstanceMethod")
+def read_to_tensor(call: LayerCall) -> Value:
+    """Each row of a ragged tensor runs as if alone, so there is no longer one to pad it to."""
+    arguments = [call.config.get(key, default=None) for key in ("args", "kwargs")]
+    if call.config.get("attr_name") != "to_tensor" or any(arguments):
+        raise Unsupported("of a ragged tensor's methods, only to_tensor() without arguments is supported")
+    return call.input.value
+
+
 @reads("Permute")
 def read_permute(call: LayerCall) -> Value:
     return Transpose((0, *call.config.get("dims")))(call.input.value)

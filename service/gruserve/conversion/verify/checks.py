@@ -13,6 +13,7 @@ from gruserve.bundle.closeness import FLOAT32_BOUND, HALF_BOUND, difference
 from gruserve.bundle.laws import Predict, Runs
 from gruserve.conversion.graph.core import Graph
 from gruserve.conversion.graph.program import Program, Reference
+from gruserve.conversion.ops.lookup import tokens_by_input
 from gruserve.conversion.verify.probes import ROWS, candidates, check_size, frames_for, padding_values
 from gruserve.conversion.verify.written import open_written
 from gruserve.errors import GruserveError, Refusal
@@ -83,8 +84,9 @@ class Verification:
 
     def _probe(self, run: Predict, rows: int, frames: int) -> tuple[list[Array], list[Array]]:
         cause = "its outputs are not finite"
-        draw, paddings = self._program.draw, padding_values(self._graph) if self._graph else []
-        for inputs in [draw(rows, frames)] if draw else candidates(self._program.signature, rows, frames, paddings):
+        draw, signature = self._program.draw, self._program.signature
+        paddings, tokens = (padding_values(self._graph), tokens_by_input(self._graph)) if self._graph else ([], {})
+        for inputs in [draw(rows, frames)] if draw else candidates(signature, rows, frames, paddings, tokens):
             try:
                 outputs = run(inputs)
             except Exception as error:

@@ -1,7 +1,7 @@
 """Seeded inputs for a model, with padding in every position."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
 import numpy as np
@@ -56,12 +56,18 @@ def check_size(graph: Graph, rows: int, frames: int) -> None:
             )
 
 
-def candidates(signature: Signature, rows: int, frames: int, paddings: Sequence[float]) -> Iterator[list[Array]]:
-    """Ever milder inputs, since a model may take a logarithm of a column, or look it up in a table."""
+def candidates(
+    signature: Signature, rows: int, frames: int, paddings: Sequence[float], tokens: Mapping[str, Array]
+) -> Iterator[list[Array]]:
+    """Ever milder inputs, since a model may take a logarithm of a column, or look it up in a table.
+
+    tokens: by input, the only values to draw.
+    """
     # Another free axis may have to be as long as some input's time axis.
     for other, style in product((OTHER_LENGTH, frames), ("normal", "positive", "binary")):
         rng, sizes = np.random.default_rng(0), {"batch": rows, "time": frames, "any": other}
-        yield [_draw(rng, tensor, style, sizes, paddings) for tensor in signature.inputs]
+        drawn = {tensor.name: _draw(rng, tensor, style, sizes, paddings) for tensor in signature.inputs}
+        yield [rng.choice(tokens[name], x.shape).astype(x.dtype) if name in tokens else x for name, x in drawn.items()]
 
 
 def _draw(

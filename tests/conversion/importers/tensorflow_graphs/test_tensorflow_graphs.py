@@ -121,3 +121,23 @@ def test_a_saved_model_that_writes_a_file_is_never_run(tf, tmp_path, when):
     with pytest.raises(Refusal, match="WriteFile"):
         import_bare_saved_model(Request(tmp_path / "saved"))
     assert not target.exists()
+
+
+def test_a_function_of_one_frame_a_call_streams_the_variables_that_it_writes(tf, sandbox, tmp_path):
+    module = tf.Module()
+    module.h, module.total = tf.Variable(random(1, 4), name="h"), tf.Variable(random(1, 4), name="total")
+
+    @tf.function(input_signature=[tf.TensorSpec([1, 3], name="x")])
+    def step(x):
+        h = tf.tanh(x @ KERNEL + module.h @ RECURRENT)
+        before = module.total.read_value()
+        module.h.assign(h)
+        module.total.assign_add(h)
+        return {"y": before + h}
+
+    tf.saved_model.save(module, str(tmp_path / "saved"), step)
+    converted = Converted(import_bare_saved_model(Request(tmp_path / "saved"), sandbox), tmp_path)
+    x = random(2, 6, 3)
+    assert [state.name for state in converted.signature.state] == ["h", "total"], converted.imported.warnings
+    assert_same(converted.chunked(x), [by_hand(x)[0].cumsum(1)])
+    converted.assert_matches_its_reference()

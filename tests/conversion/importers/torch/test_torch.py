@@ -259,3 +259,36 @@ def test_a_faulty_architecture_file_is_refused(project, tmp_path, text, message)
     (file := tmp_path / "faulty.py").write_text(text)
     with pytest.raises(Refusal, match=rf"faulty\.py.*{message}"):
         import_torch(Request(project().file, file, "build"))
+
+
+CELL = "self.cell = nn.GRUCell(3, 4); "
+KEPT_STATE = {
+    "an attribute": (CELL + "self.h = torch.zeros(1, 4)", "self.h = self.cell(x, self.h).detach()"),
+    "one that starts elsewhere": (CELL + "self.h = torch.ones(1, 4)", "self.h = self.cell(x, self.h)"),
+    "a buffer": (CELL + "self.register_buffer('h', torch.zeros(1, 4))", "self.h.copy_(self.cell(x, self.h))"),
+    "a list": (CELL + "self.all = [torch.zeros(1, 4)]", "self.h = self.all[0] = self.cell(x, self.all[0])"),
+    "a pair that starts as None": (
+        "self.cell = nn.LSTMCell(3, 4); self.both = None",
+        "self.both = self.cell(x, self.both); self.h = self.both[0]",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", KEPT_STATE)
+def test_a_module_of_one_frame_a_call_streams_the_state_that_it_keeps(project, torch, name):
+    layers, update = KEPT_STATE[name]
+    source = project(f"{update}\nreturn self.fc(self.h)", layers, built="Net(), torch.zeros(1, 3)")
+    converted, x = source.convert(), random(1, 6, 3)
+    with torch.no_grad():
+        wanted = np.stack([source(x[:, frame])[0] for frame in range(6)], 1)
+    assert converted.shapes == [("batch", "time", 3), ("batch", "time", 1)], converted.imported.warnings
+    assert_same(converted.chunked(x), [wanted])
+    converted.assert_matches_its_reference()
+
+
+def test_where_the_frame_has_its_axis_already_a_reply_keeps_its_shape(project):
+    forward = "self.h = self.cell(x.squeeze(1), self.h)\nreturn self.fc(self.h)"
+    source = project(forward, CELL + "self.h = torch.zeros(1, 4)", built="Net(), torch.zeros(1, 1, 3)")
+    converted, x = source.convert(), random(1, 6, 3)
+    assert_same(converted.chunked(x), [source(x[:, [frame]]) for frame in range(6)][-1])
+    converted.assert_matches_its_reference()

@@ -75,6 +75,9 @@ class InputAxes:
     def _is_outdated(self, axis: InputAxis) -> bool:
         return axis in self._equal_to or axis in self.fixed_by
 
+    def fix_all(self) -> None:
+        self.fixed_by.update({axis: "" for axis, length in self._habit.items() if length and axis[1]})
+
     def settle(self) -> None:
         """Time is the axis that a layer recurs along, or that the file leaves open. Others keep their lengths."""
         recurred = set(map(self.root, self.recurred))

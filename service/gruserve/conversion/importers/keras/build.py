@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from gruserve.bundle.processing import TextVectorizer
+from gruserve.bundle.processing import StringLookup, TextVectorizer
 from gruserve.conversion.graph.calls import (
     FUNCTION_READERS,
     LAYER_READERS,
@@ -22,14 +23,19 @@ from gruserve.conversion.graph.shapes import BATCH, Discovery, Length, MustBeFix
 from gruserve.conversion.importers.keras.axes import InputAxes, StartOver
 from gruserve.conversion.importers.keras.graph_ops import as_function_call
 from gruserve.conversion.importers.keras.stateful import carries_all_state, last_frame, needs_earlier_frames
-from gruserve.conversion.importers.keras.values import substitute
+from gruserve.conversion.importers.keras.stock import CELLS
+from gruserve.conversion.importers.keras.values import leaves, substitute
 from gruserve.conversion.ops import register_readers
 from gruserve.conversion.ops.attention import refs_that_lose_masks
 from gruserve.conversion.ops.elementwise import cast, computed_dtype
+from gruserve.conversion.ops.lookup import read_string_lookup
+from gruserve.conversion.ops.recurrent.layers import outputs_state_when_masked, read_cell_call
 from gruserve.errors import Refusal, Unsupported
 from gruserve.processing.text import text_vectorizer
 
 MAX_CALLS = 20_000
+_NO_LENGTHS_FIT = "the lengths of the model's inputs don't fit its layers; give an --architecture that states them"
+_TEXT_LAYERS = "text must go straight into a TextVectorization or a StringLookup, or be tokenised outside the model"
 _HALF_PRECISION = ("float16", "bfloat16", "mixed_float16", "mixed_bfloat16")
 # What a config with values of the wrong type or size makes a reader raise.
 _MALFORMED = (TypeError, ValueError, IndexError, KeyError, AttributeError, ArithmeticError)
@@ -37,20 +43,34 @@ _MALFORMED = (TypeError, ValueError, IndexError, KeyError, AttributeError, Arith
 Fallback = Callable[[LayerCall, dict[str, Any], str], list[Signal]]
 
 
-def build_model(saved: SavedKeras, fallback: Fallback) -> CanonicalModel:
-    register_readers()
-    model, last_frames = _read_model(saved, fallback, keeps_last_frames=carries_all_state(saved.network))
+def build_model(saved: SavedKeras, fallback: Fallback, reads_cells: bool = False) -> CanonicalModel:
+    """reads_cells: whether a cell that is called by itself becomes our op. Versions without --state have it traced."""
+    read = partial(_read_model, saved, fallback, reads_cells)
+    model, last_frames = read(_input_axes(saved.network), keeps_last_frames=carries_all_state(saved.network))
     if needs_earlier_frames(model.graph, last_frames):
-        model, _ = _read_model(saved, fallback, keeps_last_frames=False)
+        model, _ = read(_input_axes(saved.network), keeps_last_frames=False)
     return model
 
 
-def _read_model(saved: SavedKeras, fallback: Fallback, keeps_last_frames: bool) -> tuple[CanonicalModel, set[Value]]:
-    axes = InputAxes([_shape_of(given, saved.network) for given in saved.network.inputs])
+def build_call(saved: SavedKeras, fallback: Fallback, reads_cells: bool) -> CanonicalModel:
+    """The model for inputs of exactly the lengths that its file gives."""
+    axes = _input_axes(saved.network)
+    axes.fix_all()
+    return _read_model(saved, fallback, reads_cells, axes, keeps_last_frames=False)[0]
+
+
+def _input_axes(network: Network) -> InputAxes:
+    return InputAxes([_shape_of(given, network) for given in network.inputs])
+
+
+def _read_model(
+    saved: SavedKeras, fallback: Fallback, reads_cells: bool, axes: InputAxes, keeps_last_frames: bool
+) -> tuple[CanonicalModel, set[Value]]:
+    register_readers()
 
     def read() -> tuple[CanonicalModel, set[Value]]:
         while True:
-            reading = _Reading(saved, fallback, axes, keeps_last_frames)
+            reading = _Reading(saved, fallback, axes, keeps_last_frames, reads_cells)
             try:
                 model = reading.model()
             except (StartOver, Refusal) as error:
@@ -58,7 +78,7 @@ def _read_model(saved: SavedKeras, fallback: Fallback, keeps_last_frames: bool) 
                     continue
                 if isinstance(error, Refusal):
                     raise
-                raise Refusal("the lengths of the model's inputs don't fit its layers; is it damaged?") from None
+                raise Refusal(_NO_LENGTHS_FIT) from None
             if not reading.has_learned:
                 return model, reading.last_frames
 
@@ -86,14 +106,23 @@ def _leaves(layer: SavedLayer) -> list[SavedLayer]:
     return [layer, *(leaf for each in inner for leaf in _leaves(each))]
 
 
+def _first_text_layer(network: Network, index: int) -> str | None:
+    """The class of the first layer that an input goes into."""
+    for call in network.calls:
+        if Ref(None, index) in (taken := [ref for ref in leaves(call.args[:1]) if isinstance(ref, Ref)]):
+            inner = call.layer.network
+            return _first_text_layer(inner, taken.index(Ref(None, index))) if inner else call.layer.class_name
+    return None
+
+
 def _shape_of(given: SavedInput, network: Network) -> Sequence[int | None]:
-    layers = (leaf for call in network.calls for leaf in _leaves(call.layer))
-    if given.dtype == "string":
+    layers = [leaf for call in network.calls for leaf in _leaves(call.layer)]
+    if given.dtype == "string" and _first_text_layer(network, network.inputs.index(given)) != "StringLookup":
         lengths = (layer.config.get("output_sequence_length") for layer in layers)
         return None, next((length for length in lengths if isinstance(length, int)), None)
     if given.shape is not None:
         return given.shape
-    first = next((layer for layer in layers if layer.weights), None)
+    first = next((layer for layer in layers if layer.weights and layer.vocabulary is None), None)
     if first is None or first.weights[0].ndim == 0:
         raise Refusal(
             f"the model does not say what shape its input {given.name!r} has; give an --architecture that does"
@@ -104,7 +133,9 @@ def _shape_of(given: SavedInput, network: Network) -> Sequence[int | None]:
 class _Reading:
     """One attempt at reading the model. Once it has learned something of the input axes, it only looks for more."""
 
-    def __init__(self, saved: SavedKeras, fallback: Fallback, axes: InputAxes, keeps_last_frames: bool) -> None:
+    def __init__(
+        self, saved: SavedKeras, fallback: Fallback, axes: InputAxes, keeps_last_frames: bool, reads_cells: bool
+    ) -> None:
         self.era = saved.era
         self.had_fixed_batch = any(given.shape and given.shape[0] for given in saved.network.inputs)
         self._known = axes.lessons
@@ -115,7 +146,10 @@ class _Reading:
         self._layers: dict[str, str] = {}
         self._warnings: dict[str, None] = {}
         self._texts: dict[Value, tuple[SavedInput, Value]] = {}
-        self._vectorizers: dict[str, TextVectorizer] = {}
+        self._vectorizers: dict[str, TextVectorizer | StringLookup] = {}
+        self._stateful: dict[str, bool | None] = {}
+        self._stateful_layers: set[SavedLayer] = set()
+        self._cell_readers = dict.fromkeys(CELLS if reads_cells else (), read_cell_call)
         self._calls = 0
 
     @property
@@ -137,11 +171,10 @@ class _Reading:
         outputs = [signal.value for signal in self._network(network, signals)]
         graph = Graph(inputs, dict(zip(network.outputs, outputs, strict=True)))
         if self._texts.keys() & {*outputs, *(operand for node in graph.nodes for operand in node.operands)}:
-            raise Refusal(
-                "a text input goes elsewhere than into a TextVectorization layer; tokenise it outside the model"
-            )
+            raise Refusal(f"a text input is used as it is; {_TEXT_LAYERS}")
         frames = {network.inputs[index].name: found for index, found in self._axes.fixed_frames().items()}
-        return CanonicalModel(graph, self._layers, frames, self._vectorizers, (*self._saved.warnings, *self._warnings))
+        warnings = (*self._saved.warnings, *self._warnings)
+        return CanonicalModel(graph, self._layers, frames, self._vectorizers, warnings, self._stateful)
 
     def warn(self, message: str) -> None:
         self._warnings[f"layer {'.'.join(self._path)!r} {message}"] = None
@@ -152,7 +185,8 @@ class _Reading:
         def resolved(item: Any) -> Any:
             if isinstance(item, Ref):
                 if item.index >= len(results[item.call]):
-                    raise Refusal("the architecture uses a tensor that no layer gives; is it damaged?")
+                    maker = "an input" if item.call is None else f"layer {network.calls[item.call].layer.name!r}"
+                    raise Refusal(f"the architecture uses output {item.index} of {maker}, which gives fewer")
                 return results[item.call][item.index]
             if isinstance(item, dict):
                 return {key: resolved(value) for key, value in item.items()}
@@ -176,6 +210,11 @@ class _Reading:
         if not layer.network:
             wrapped = [inner.class_name for inner in layer.inner[:1]]
             self._layers[name] = layer.class_name + "".join(f"({inner})" for inner in wrapped)
+            if stateful := [part for part in _leaves(layer) if part.config.get("stateful") is True]:
+                has_start = len(list(signals_in([args, kwargs.get("initial_state")]))) > 1
+                rule = outputs_state_when_masked(self.era, bool(stateful[0].config.get("unroll")))
+                self._stateful[name] = None if has_start or layer in self._stateful_layers else rule
+                self._stateful_layers.add(layer)
         values = [value for signal in results for value in (signal.value, signal.mask) if value]
         for node in nodes_behind(values, skip=lambda node: bool(node.layer)):
             node.layer = name
@@ -241,9 +280,12 @@ class _Reading:
         if call.layer.class_name == "TensorFlowOpLayer":
             call = self._call(*as_function_call(call.layer, call.args))
         layer, function = call.layer, function_name(call.layer)
-        if layer.class_name == "TextVectorization" and not layer.custom:
+        if layer.class_name in ("TextVectorization", "StringLookup") and not layer.custom:
             return [self._token_ids(call)]
+        if any(signal.value in self._texts for signal in signals_in(call.args)):
+            raise Refusal(f"layer {layer.name!r} ({layer.class_name}) takes strings; {_TEXT_LAYERS}")
         reader = FUNCTION_READERS.get(function) if function else LAYER_READERS.get(layer.class_name)
+        reader = self._cell_readers.get(layer.class_name, reader)
         if reader is None or layer.custom:
             what = layer.config.get("function") if function and not layer.operation else layer.class_name
             raise Unsupported(f"{what} has no op in gruserve")
@@ -285,16 +327,20 @@ class _Reading:
 
     def _token_ids(self, call: LayerCall) -> Signal:
         """Text is tokenised outside the graph, whose input is then what this layer gives."""
-        if call.input.value not in self._texts or call.layer.vocabulary is None:
+        given, ids = self._texts.get(call.input.value, (None, None))
+        encoder: TextVectorizer | StringLookup
+        if call.layer.class_name == "StringLookup":
+            encoder, ids = read_string_lookup(call, ids)
+        elif given and call.layer.vocabulary is not None:
+            shape = given.shape or (None, 1)
+            encoder = text_vectorizer(call.layer.config, call.layer.vocabulary, name=call.layer.name, input_shape=shape)
+        else:
             raise Refusal(
                 f"layer {call.layer.name!r} (TextVectorization) has no saved vocabulary, or does not take a text input"
             )
-        given, ids = self._texts[call.input.value]
-        vectorizer = text_vectorizer(
-            call.layer.config, call.layer.vocabulary, name=call.layer.name, input_shape=given.shape or (None, 1)
-        )
-        if self._vectorizers.setdefault(given.name, vectorizer) != vectorizer:
+        assert given and ids
+        if self._vectorizers.setdefault(given.name, encoder) != encoder:
             raise Refusal(
-                f"input {given.name!r} goes into two different TextVectorization layers; give each its own input"
+                f"input {given.name!r} goes into two layers with different vocabularies; give each its own input"
             )
         return Signal(ids)

@@ -1,6 +1,7 @@
-"""JSON from a checkpoint, read within limits, and the one way in which a broken file is reported."""
+"""JSON from a checkpoint, read within limits, and the one way in which a file that fails is reported."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,30 +11,44 @@ from gruserve.checkpoints.content import MAX_JSON_BYTES, Kind, kind_of
 from gruserve.errors import Refusal
 
 MAX_JSON_DEPTH = 100
+# Only a failed checksum, or a container that breaks its own rules, shows damage. TensorFlow and h5py say so in words.
+_SIGNS_OF_DAMAGE = re.compile(
+    r"^(BadZipFile|EOFError|DecodeError|DataLossError):|while decompressing"
+    r"|truncated file|(wrong|bad|file) [\w -]*signature|checksum|addr overflow"
+)
 
 
-class Damaged(Exception):
-    """What is wrong with the file being read, as the end of a sentence about it."""
+class Unreadable(Exception):
+    """Why the file being read can't be used, as the end of a sentence about it. The file may well be whole."""
+
+
+class Damaged(Unreadable):
+    """The same, where it is established that the file is not as it was written."""
 
 
 @contextmanager
-def reading(file: Path, way_out: str = "copy it again, or save the model again") -> Iterator[None]:
-    """A damaged file can make a parser fail in any way at all; each becomes a refusal that names the file."""
+def reading(file: Path, way_out: str = "save the model again, as a whole") -> Iterator[None]:
+    """A parser can fail in any way at all; each becomes a refusal that names the file."""
     try:
         yield
     except Refusal:
         raise
     except Damaged as error:
+        raise Refusal(f"{file} {error}; copy it again, or {way_out}") from error
+    except Unreadable as error:
         raise Refusal(f"{file} {error}; {way_out}") from error
     except Exception as error:
         problem = f"it lacks {error}" if type(error) is KeyError and len(str(error)) < 40 else str(error)[:300]
-        raise Refusal(f"{file} is damaged or truncated ({problem or type(error).__name__}); {way_out}") from error
+        problem = problem or type(error).__name__
+        if _SIGNS_OF_DAMAGE.search(f"{type(error).__name__}: {error}"):
+            raise Refusal(f"{file} is damaged or truncated ({problem}); copy it again, or {way_out}") from error
+        raise Refusal(f"{file} is not in a form that gruserve can read ({problem}); {way_out}") from error
 
 
 def parse_json(text: bytes | str) -> Any:
     if len(text) > MAX_JSON_BYTES:
-        raise Damaged(f"holds JSON larger than the limit of {MAX_JSON_BYTES // 2**20} MiB")
-    too_deep = Damaged(f"holds JSON nested deeper than the limit of {MAX_JSON_DEPTH} levels")
+        raise Unreadable(f"holds JSON larger than the limit of {MAX_JSON_BYTES // 2**20} MiB")
+    too_deep = Unreadable(f"holds JSON nested deeper than the limit of {MAX_JSON_DEPTH} levels")
     try:
         document = json.loads(text)
     except RecursionError:
@@ -52,7 +67,7 @@ def read_architecture(file: Path) -> dict[str, Any]:
     with reading(file, "give --architecture the output of model.to_json(), or FILE.py:FUNCTION"):
         kind = kind_of(file)
         if kind not in (Kind.ARCHITECTURE, Kind.JSON, Kind.TEXT):
-            raise Damaged(f"is {kind.value}, not an architecture in JSON")
+            raise Unreadable(f"is {kind.value}, not an architecture in JSON")
         with file.open("rb") as stream:
             document = parse_json(stream.read(MAX_JSON_BYTES + 1))
         # json.dump(model.to_json(), file) encodes it twice.
@@ -68,7 +83,7 @@ def as_model_entry(document: Any) -> dict[str, Any]:
         return {"class_name": "Functional" if "input_layers" in document else "Sequential", "config": document}
     elif isinstance(document, list) and document and all(isinstance(item, dict) for item in document):
         return {"class_name": "Sequential", "config": document}
-    raise Damaged("holds JSON that is not a Keras architecture")
+    raise Unreadable("holds JSON that is not a Keras architecture")
 
 
 def _children(item: Any) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from gruserve.conversion.graph.saved import Era
-from gruserve.conversion.importers.keras.documents import Damaged
+from gruserve.conversion.importers.keras.documents import Unreadable
 from gruserve.conversion.importers.keras.values import leaves
 
 KERAS_1 = Era((1, 2, 2))
@@ -26,7 +26,7 @@ _DEPENDS_ON_ERA = re.compile(r'"hard_sigmoid"|"mask_zero": true|"Masking"|"mask"
 def parse_stamp(stamp: str, backend: str | None = None) -> Era:
     found = re.match(r"(\d+)\.(\d+)(?:\.(\d+))?", stamp)
     if found is None or not 1 <= int(found[1]) <= 3:
-        raise Damaged(f"was saved with Keras {stamp[:40]!r}, and only Keras 1 to 3 are known")
+        raise Unreadable(f"was saved with Keras {stamp[:40]!r}, and only Keras 1 to 3 are known")
     version = (int(found[1]), int(found[2]), int(found[3] or 0))
     # From 2.4 on, the keras package was tf.keras.
     tf_keras = version[0] == 2 and ("tf" in stamp or version >= (2, 4, 0))
@@ -57,7 +57,7 @@ def unstamped_era(entry: dict[str, Any]) -> Era:
     """For a model whose files don't say. Any era will do, unless the answers depend on it."""
     if found := _DEPENDS_ON_ERA.search(json.dumps(entry)):
         what = "hard_sigmoid" if "hard" in found[0] else "masking"
-        raise Damaged(
+        raise Unreadable(
             f"uses {what}, which differs between Keras versions, and neither it nor the weights say which one wrote "
             'them (a top-level key such as "keras_version": "2.15.0" would)'
         )

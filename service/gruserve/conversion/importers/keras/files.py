@@ -11,12 +11,12 @@ from typing import IO
 
 from gruserve.checkpoints.content import MAX_JSON_BYTES, Kind
 from gruserve.checkpoints.discovery import files_of
-from gruserve.conversion.importers.keras.documents import Damaged, as_model_entry, parse_json
+from gruserve.conversion.importers.keras.documents import Damaged, Unreadable, as_model_entry, parse_json
 from gruserve.conversion.importers.keras.era import KERAS_1, KERAS_3, parse_stamp
 from gruserve.conversion.importers.keras.hdf5 import Allowance, Hdf5, open_hdf5
 from gruserve.conversion.importers.keras.listed_weights import Listed
 from gruserve.conversion.importers.keras.stored import Stored
-from gruserve.conversion.importers.keras.tree_weights import Tree, normal_path
+from gruserve.conversion.importers.keras.tree_weights import Tree
 from gruserve.conversion.importers.keras.values import leaves
 
 MAX_MEMBERS = 10_000
@@ -48,7 +48,7 @@ def _read_hdf5(file: Hdf5) -> Stored:
         tree.read(file)
         if not tree.arrays:
             found = ", ".join([path for path in file.paths if "/" not in path][:6]) or "nothing"
-            raise Damaged(f"is an HDF5 file that holds no Keras weights (it holds {found})")
+            raise Unreadable(f"is an HDF5 file that holds no Keras weights (it holds {found})")
         return Stored("Keras weights", None, tree, KERAS_3 if tree.by_keras_3 else None)
     listed = Listed.read(file, root)
     stamp = file.text(".", "keras_version") or file.text(root, "keras_version")
@@ -73,13 +73,13 @@ def _read_archive(members: list[str], open_member: Opener, allowance: Allowance)
     elif "model.weights.json" in members:
         tree = _read_shards(open_member, "model.weights.json", allowance)
     elif "model.weights.npz" in members:
-        raise Damaged("keeps its weights as pickles in model.weights.npz, which are never opened")
+        raise Unreadable("keeps its weights as pickles in model.weights.npz, which are never opened")
     else:
-        raise Damaged("is a Keras archive without its model.weights.h5")
+        raise Unreadable("is a Keras archive without its model.weights.h5")
     for member in members:
-        path = normal_path(member)
-        if path.startswith("assets/") and path.endswith("/vocabulary.txt"):
-            tree.assets[path.removeprefix("assets/")] = _read_small(open_member, member)
+        folder, _, path = member.replace("\\", "/").partition("/")
+        if folder == "assets" and path.endswith("/vocabulary.txt"):
+            tree.assets[tree.normal_path(path)] = _read_small(open_member, member)
     architecture = era = None
     if "config.json" in members:
         architecture = as_model_entry(parse_json(_read_small(open_member, "config.json")))
@@ -111,21 +111,21 @@ def _read_small(open_member: Opener, member: str) -> bytes:
     with open_member(member) as stream:
         content = stream.read(MAX_JSON_BYTES + 1)
     if len(content) > MAX_JSON_BYTES:
-        raise Damaged(f"holds a {member} larger than the limit of {MAX_JSON_BYTES // 2**20} MiB")
+        raise Unreadable(f"holds a {member} larger than the limit of {MAX_JSON_BYTES // 2**20} MiB")
     return content
 
 
 def _check_members(members: list[zipfile.ZipInfo], allowance: Allowance) -> None:
     if len(members) > MAX_MEMBERS:
-        raise Damaged(f"holds more files than the limit of {MAX_MEMBERS:,}")
+        raise Unreadable(f"holds more files than the limit of {MAX_MEMBERS:,}")
     if len({member.filename for member in members}) < len(members):
-        raise Damaged("holds two files of the same name")
+        raise Unreadable("holds two files of the same name")
     for member in members:
         path = PurePosixPath(member.filename.replace("\\", "/"))
         if path.is_absolute() or ".." in path.parts:
-            raise Damaged(f"holds the path {member.filename!r}, which points outside the archive")
+            raise Unreadable(f"holds the path {member.filename!r}, which points outside the archive")
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise Damaged(f"packs {member.filename!r} by another method than deflate")
+            raise Unreadable(f"packs {member.filename!r} by another method than deflate")
         allowance.spend(member.file_size)
 
 
@@ -133,7 +133,7 @@ def _folder_opener(folder: Path) -> Opener:
     def open_member(member: str) -> IO[bytes]:
         file = folder / member
         if not file.resolve().is_relative_to(folder.resolve()):
-            raise Damaged(f"refers to {member!r}, which lies outside its folder and is never read")
+            raise Unreadable(f"refers to {member!r}, which lies outside its folder and is never read")
         if not file.is_file():
             raise Damaged(f"lacks its file {member!r}")
         return file.open("rb")

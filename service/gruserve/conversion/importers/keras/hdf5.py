@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from gruserve.bundle import Array
-from gruserve.conversion.importers.keras.documents import Damaged
+from gruserve.conversion.importers.keras.documents import Damaged, Unreadable
 
 MAX_OBJECTS = 50_000
 MAX_DEPTH = 64
@@ -34,7 +34,7 @@ class Allowance:
     def spend(self, count: int) -> None:
         self.spent += count
         if self.spent > self.limit:
-            raise Damaged(
+            raise Unreadable(
                 f"would unpack from {self.stored_bytes:,} bytes to {self.spent:,} or more, past the limit of "
                 f"{self.limit:,} ({MAX_EXPANSION} times its size, and at most {MAX_UNPACKED_BYTES // 2**30} GiB)"
             )
@@ -72,16 +72,16 @@ class Hdf5:
         if dataset.dtype.kind == "V" and dataset.dtype.itemsize == 2 and self.text(path, "dtype") == "bfloat16":
             return widen_bfloat16(np.asarray(dataset[()]))
         if dataset.dtype.kind not in "biufc":
-            raise Damaged(f"stores {path!r} as {dataset.dtype}, not as numbers")
+            raise Unreadable(f"stores {path!r} as {dataset.dtype}, not as numbers")
         return np.asarray(dataset[()], dataset.dtype.newbyteorder("="))
 
     def _check_storage(self, dataset: h5py.Dataset) -> None:
         name = dataset.name
         layout = dataset.id.get_create_plist()
         if layout.get_external_count() or dataset.is_virtual:
-            raise Damaged(f"keeps {name!r} in an external file, which is never read")
+            raise Unreadable(f"keeps {name!r} in an external file, which is never read")
         if any(layout.get_filter(i)[0] not in _BUILT_IN_FILTERS for i in range(layout.get_nfilters())):
-            raise Damaged(f"packs {name!r} with an HDF5 filter plug-in, which is never loaded")
+            raise Unreadable(f"packs {name!r} with an HDF5 filter plug-in, which is never loaded")
         chunk_bytes = int(np.prod(dataset.chunks, dtype=object)) * dataset.dtype.itemsize if dataset.chunks else 0
         self._allowance.spend(max(int(np.prod(dataset.shape, dtype=object)) * dataset.dtype.itemsize, chunk_bytes))
         is_whole = dataset.id.get_space_status() == h5py.h5d.SPACE_STATUS_ALLOCATED
@@ -140,7 +140,7 @@ def _hard_links(file: h5py.File) -> list[str]:
         return f"holds more objects than the limit of {MAX_OBJECTS:,}" if len(paths) > MAX_OBJECTS else None
 
     if problem := file.id.links.visit(visit, info=True):
-        raise Damaged(problem)
+        raise Unreadable(problem)
     return paths
 
 

@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from gruserve.bundle import Array
 from gruserve.conversion.graph.saved import Era, Network, SavedLayer, every_layer, parts_of
-from gruserve.conversion.importers.keras.documents import Damaged
+from gruserve.conversion.importers.keras.documents import Unreadable
 from gruserve.conversion.importers.keras.hdf5 import Hdf5
 from gruserve.conversion.importers.keras.stock import RECURRENT, is_container, may_have_weights, weight_names
 
@@ -78,7 +78,7 @@ def _pair(layers: list[SavedLayer], listed: dict[str, list[Weight]]) -> list[tup
     for weighted in (named, certain, possible):
         if len(weighted) == len(listed):
             return list(zip(weighted, listed.values(), strict=True))
-    raise Damaged(
+    raise Unreadable(
         f"holds weights for {len(listed)} layers ({_names(list(listed))}), but the architecture has "
         f"{len(certain)} layers with weights ({_names([layer.name for layer in certain])})"
     )
@@ -87,7 +87,7 @@ def _pair(layers: list[SavedLayer], listed: dict[str, list[Weight]]) -> list[tup
 def _give(layer: SavedLayer, weights: list[Weight]) -> None:
     names = weight_names(layer)
     if names is not None and layer.class_name not in RECURRENT and len(weights) != len(names[0] + names[1]):
-        raise Damaged(
+        raise Unreadable(
             f"holds {len(weights)} weights ({_names([weight.name for weight in weights])}) for layer {layer.name!r}, "
             f"a {layer.class_name} that has {len(names[0] + names[1])}"
         )
@@ -123,7 +123,7 @@ def _shares_by_name(layer: SavedLayer, weights: list[Weight], is_split: bool) ->
     for part, share in claimed.items():
         try:
             shares |= _shares_by_name(part, share, is_split) or _shares_by_position(part, share, None, is_split)
-        except Damaged:
+        except Unreadable:
             return None
     return shares
 
@@ -145,10 +145,10 @@ def _shares_by_position(
         shares[leaf] += weights[position : position + count]
         position += count
     if position != len(weights):
-        raise Damaged(f"holds {len(weights)} weights for layer {layer.name!r}, whose architecture has {position}")
+        raise Unreadable(f"holds {len(weights)} weights for layer {layer.name!r}, whose architecture has {position}")
     for leaf, share in shares.items():
         if weight_names(leaf) is not None and len({weight.scope for weight in share}) > 1:
-            raise Damaged(
+            raise Unreadable(
                 f"stores the weights of {layer.name!r} in another order than its architecture implies: layer "
                 f"{leaf.name!r} would get {_names([weight.name for weight in share])}; check which layers are frozen"
             )

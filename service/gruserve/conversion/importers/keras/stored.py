@@ -1,21 +1,20 @@
 """What a Keras checkpoint holds, in whichever container, before its weights are joined to an architecture."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Protocol
 
 from gruserve.conversion.frameworks import Framework
 from gruserve.conversion.graph.saved import Era, Network, SavedLayer, every_layer
 from gruserve.conversion.importers.keras.documents import reading
 from gruserve.conversion.importers.keras.draft import Shape
+from gruserve.conversion.importers.keras.vocabularies import complete, has_vocabulary
 from gruserve.conversion.importers.request import Request
-from gruserve.errors import Refusal
 
 WRONG_ARCHITECTURE = "give the --architecture of the model that these weights were saved from"
 
 
 class Weights(Protocol):
-    """A container's weights. Those left over or missing raise `Damaged`."""
+    """A container's weights. Those left over or missing raise `Unreadable`."""
 
     def place(self, network: Network, era: Era) -> None:
         """Gives each layer its own."""
@@ -46,17 +45,5 @@ def place_weights(request: Request, weights: Weights, network: Network, era: Era
     with reading(request.source, WRONG_ARCHITECTURE) if request.architecture else reading(request.source):
         weights.place(network, era)
         for layer in every_layer(network.layers):
-            if layer.class_name == "TextVectorization" and not layer.custom and layer.vocabulary is None:
-                layer.vocabulary = _given_vocabulary(layer, request.source)
-
-
-def _given_vocabulary(layer: SavedLayer, source: Path) -> list[str]:
-    """A vocabulary that was given to the layer, not learnt, is in its config."""
-    words = layer.config.get("vocabulary")
-    if not isinstance(words, list):
-        raise Refusal(
-            f"{source} lacks the vocabulary of layer {layer.name!r}; "
-            "save the whole model as a .keras file, with the vocabulary learnt by adapt() or given as a list"
-        )
-    special = ["", "[UNK]"] if layer.config.get("output_mode", "int") == "int" else ["[UNK]"]
-    return words if words[: len(special)] == special else special + words
+            if has_vocabulary(layer):
+                complete(layer, request.source)

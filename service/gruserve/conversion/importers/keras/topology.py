@@ -5,9 +5,10 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from gruserve.conversion.graph.saved import Network, Ref, SavedCall, SavedInput, SavedLayer, every_layer
-from gruserve.conversion.importers.keras.documents import Damaged
+from gruserve.conversion.importers.keras.documents import Unreadable
 from gruserve.conversion.importers.keras.stock import MODELS, OP_LAYERS, is_stock
 from gruserve.conversion.importers.keras.values import Link, leaves, plain_config, read_ends, read_node, substitute
+from gruserve.errors import Refusal
 
 MAX_LAYERS = 10_000
 MAX_NESTING = 16
@@ -27,7 +28,7 @@ def is_subclassed(entry: Entry) -> bool:
 def read_network(entry: Entry) -> Network:
     network = _network(entry, MAX_NESTING)
     if len(every_layer(network.layers)) > MAX_LAYERS:
-        raise Damaged(f"has more layers than the limit of {MAX_LAYERS:,}")
+        raise Unreadable(f"has more layers than the limit of {MAX_LAYERS:,}")
     _fill_in_dim_ordering(every_layer(network.layers))
     return network
 
@@ -42,10 +43,10 @@ def _fill_in_dim_ordering(layers: list[SavedLayer]) -> None:
 
 def read_layer(entry: Entry, depth: int = MAX_NESTING) -> SavedLayer:
     if depth < 0:
-        raise Damaged(f"nests models and wrappers deeper than the limit of {MAX_NESTING}")
+        raise Unreadable(f"nests models and wrappers deeper than the limit of {MAX_NESTING}")
     class_name, raw = entry["class_name"], entry["config"]
     if not isinstance(class_name, str):
-        raise Damaged("has a layer without a class name")
+        raise Unreadable("has a layer without a class name")
     if class_name in MODELS and not is_subclassed(entry):
         config = {} if isinstance(raw, list) else {key: raw[key] for key in ("name", "trainable") if key in raw}
         name = str(entry.get("name") or config.get("name") or "sequential")
@@ -105,9 +106,9 @@ def _network(entry: Entry, depth: int) -> Network:
     config = entry["config"]
     entries = config if isinstance(config, list) else config["layers"]
     if len(entries) > MAX_LAYERS:
-        raise Damaged(f"has more layers than the limit of {MAX_LAYERS:,}")
+        raise Unreadable(f"has more layers than the limit of {MAX_LAYERS:,}")
     if not entries:
-        raise Damaged("describes a model without layers")
+        raise Unreadable("describes a model without layers")
     if "input_layers" in config:
         return _functional(config, depth)
     network = Network([], [], {})
@@ -140,7 +141,7 @@ def _extend_chain(network: Network, entry: Entry, depth: int) -> Ref:
 
 def _branch(network: Network, entry: Entry, depth: int) -> Ref:
     if depth < 0 or entry["class_name"] != "Sequential":
-        raise Damaged("starts a Sequential model by merging something other than Sequential models")
+        raise Unreadable("starts a Sequential model by merging something other than Sequential models")
     return _extend_chain(network, entry, depth)
 
 
@@ -160,11 +161,11 @@ def _chain_input(entry: Entry, first: SavedLayer) -> SavedInput:
 
 def _input(layer: SavedLayer) -> SavedInput:
     config = layer.config
-    if config.get("sparse") or config.get("ragged"):
-        raise Damaged(f"gives layer {layer.name!r} a sparse or ragged input, and only dense tensors are served")
+    if config.get("sparse") and layer.class_name == "InputLayer":
+        raise Refusal(f"the input {layer.name!r} is sparse; save the model with a dense or a ragged input")
     dtype = config.get("input_dtype") or config.get("dtype") or "float32"
     dtype = dtype["config"]["name"] if isinstance(dtype, dict) else str(dtype)
-    if layer.class_name == "TextVectorization":
+    if layer.class_name == "TextVectorization" or (layer.class_name == "StringLookup" and not config.get("invert")):
         dtype = "string"
     shape = config.get("batch_input_shape") or config.get("batch_shape")
     return SavedInput(layer.name, _shape(shape), "float32" if dtype.startswith("mixed_") else dtype)
@@ -175,14 +176,14 @@ def _shape(shape: Any) -> tuple[int | None, ...] | None:
         return None
     sizes = tuple(plain_config(shape))
     if not all(size is None or (isinstance(size, int | float) and size >= 0 and size == int(size)) for size in sizes):
-        raise Damaged(f"gives an input the impossible shape {str(shape)[:80]}")
+        raise Unreadable(f"gives an input the impossible shape {str(shape)[:80]}")
     return tuple(None if size is None else int(size) for size in sizes)
 
 
 def _functional(config: Entry, depth: int) -> Network:
     layers = {layer.name: layer for layer in (read_layer(entry, depth) for entry in config["layers"])}
     if len(layers) != len(config["layers"]):
-        raise Damaged("gives two layers the same name")
+        raise Unreadable("gives two layers the same name")
     arguments = {
         (name, number): read_node(node, layers, layer.class_name in OP_LAYERS)
         for name, layer in layers.items()
@@ -190,7 +191,7 @@ def _functional(config: Entry, depth: int) -> Network:
     }
     inputs, outputs = read_ends(config["input_layers"]), read_ends(config["output_layers"])
     if not inputs or not outputs:
-        raise Damaged("describes a model without inputs or outputs")
+        raise Unreadable("describes a model without inputs or outputs")
     inner_links = [leaf for leaf in leaves(list(arguments.values())) if isinstance(leaf, Link)]
     inner_nodes, output_nodes = _number_nodes(layers, inner_links, [link for _, link in outputs])
     sources = {
@@ -239,7 +240,7 @@ def _number_nodes(
 
     def number(link: Link, is_output: bool) -> int:
         if link.layer not in layers:
-            raise Damaged(f"refers to a layer {link.layer!r} that it doesn't describe")
+            raise Unreadable(f"refers to a layer {link.layer!r} that it doesn't describe")
         entry = layers[link.layer].entry
         is_keras_3 = any(isinstance(node, dict) and "args" in node for node in entry.get("inbound_nodes") or [])
         return link.node - (is_output and is_keras_3 and "input_layers" in entry["config"])
@@ -252,7 +253,7 @@ def _number_nodes(
         uses = len(layers[link.layer].entry.get("inbound_nodes") or [])
         seen, wanted = sorted(numbers[link.layer]), number(link, is_output)
         if link.index < 0 or (uses > 1 and len(seen) != uses):
-            raise Damaged(f"doesn't say clearly which use of layer {link.layer!r} feeds which layer")
+            raise Unreadable(f"doesn't say clearly which use of layer {link.layer!r} feeds which layer")
         return link.layer, seen.index(wanted) if uses > 1 else 0
 
     return {link: node(link, False) for link in inner}, {link: node(link, True) for link in outputs}
@@ -266,11 +267,11 @@ def _running_order(sources: dict[Node, list[Node]], outputs: list[Node], starts:
         node = waiting.pop()
         if node not in needed and node not in starts:
             if node not in sources:
-                raise Damaged(f"uses layer {node[0]!r}, which is not connected to the model's inputs")
+                raise Unreadable(f"uses layer {node[0]!r}, which is not connected to the model's inputs")
             needed.add(node)
             waiting.extend(sources[node])
     try:
         order = TopologicalSorter({node: before for node, before in sources.items() if node in needed}).static_order()
         return [node for node in order if node in needed]
     except CycleError as error:
-        raise Damaged(f"connects layer {error.args[1][0][0]!r} to itself") from error
+        raise Unreadable(f"connects layer {error.args[1][0][0]!r} to itself") from error

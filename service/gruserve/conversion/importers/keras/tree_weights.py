@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 
 from gruserve.bundle import Array
 from gruserve.conversion.graph.saved import Era, Network, SavedLayer
-from gruserve.conversion.importers.keras.documents import Damaged
+from gruserve.conversion.importers.keras.documents import Unreadable
 from gruserve.conversion.importers.keras.draft import by_layer
 from gruserve.conversion.importers.keras.hdf5 import Hdf5
 from gruserve.conversion.importers.keras.stock import RECURRENT, is_container, may_have_weights, weight_names
+from gruserve.conversion.importers.keras.vocabularies import from_asset
 
+_OLD_LAYERS = "_layer_checkpoint_dependencies"
 _TRAINING_ONLY = re.compile(
     r"(^|/)_?(optimizer|metrics|compile_metrics|compiled_metrics|loss_tracker|seed_generator|random_generator)s?/"
 )
@@ -23,19 +25,27 @@ class Tree:
     arrays: dict[str, Array] = field(default_factory=dict)
     assets: dict[str, bytes] = field(default_factory=dict)
     by_keras_3: bool = False
+    _renumbered: dict[str, str] = field(default_factory=dict)
 
     def read(self, file: Hdf5) -> None:
+        self._renumbered |= _closing_gaps(file.paths)
         for stored in file.paths:
-            path = normal_path(stored)
+            path = self.normal_path(stored)
             if re.search(r"(^|/)vars/[^/]+$", path) and not _TRAINING_ONLY.search(path) and file.is_array(stored):
                 self.arrays[path] = file.array(stored)
         self.by_keras_3 |= file.has("vars") and file.text("vars", "name") is not None
+
+    def normal_path(self, stored: str) -> str:
+        """Windows writes backslashes, and Keras 2.12 and 2.13 reach a model's layers by another attribute."""
+        steps = stored.replace("\\", "/").split("/")
+        steps = [self._renumbered.get("/".join(steps[: place + 1]), step) for place, step in enumerate(steps)]
+        return "/".join("layers" if step in (_OLD_LAYERS, "_layers") else step for step in steps)
 
     def place(self, network: Network, era: Era) -> None:
         placer = _Placer(dict(self.arrays), self.assets, era)
         placer.place_list(network.layers, "layers")
         if left := ", ".join(list(placer.left)[:6]):
-            raise Damaged(f"holds weights that belong to no layer of the architecture ({left})")
+            raise Unreadable(f"holds weights that belong to no layer of the architecture ({left})")
 
     def place_whole(self, model: SavedLayer, era: Era) -> None:
         model.weight_paths, model.weights = list(self.arrays), list(self.arrays.values())
@@ -50,9 +60,27 @@ class Tree:
         return by_layer({path: self.arrays[path].shape for path in paths})
 
 
-def normal_path(stored: str) -> str:
-    """Windows writes backslashes, and Keras 2.12 and 2.13 reach a model's layers by another attribute."""
-    return re.sub(r"(^|/)(_layer_checkpoint_dependencies|_layers)/", r"\1layers/", stored.replace("\\", "/"))
+def _closing_gaps(stored: list[str]) -> dict[str, str]:
+    """The name that later versions give to each layer's group in a file of Keras 2.12 or 2.13.
+
+    Those count a layer twice if it has weights (dense, dense_2, dense_4), and count a shared one that they don't store
+    here. Every layer that they do store has a group, even an empty one, so the order of the numbers tells which it is.
+    """
+    steps = (path.replace("\\", "/").split("/") for path in stored)
+    groups = {
+        "/".join(path[: place + 2]) for path in steps for place, step in enumerate(path[:-1]) if step == _OLD_LAYERS
+    }
+    seen: Counter[str] = Counter()
+    names = {}
+    for group in sorted(groups, key=natural_order):
+        stem = re.sub(r"_\d+$", "", group)
+        names[group] = _numbered(stem.rpartition("/")[2], seen[stem])
+        seen[stem] += 1
+    return names
+
+
+def _numbered(name: str, number: int) -> str:
+    return f"{name}_{number}" if number else name
 
 
 def snake_case(class_name: str) -> str:
@@ -82,7 +110,7 @@ class _Placer:
             wanted_count = sum(other.class_name == layer.class_name for other in layers[position:])
             if self.era.major < 3 and stored_count < wanted_count and self._share(layer):
                 continue
-            self.place(layer, f"{path}/{name}_{seen[name]}" if seen[name] else f"{path}/{name}")
+            self.place(layer, f"{path}/{_numbered(name, seen[name])}")
             seen[name] += 1
 
     def place(self, layer: SavedLayer, path: str) -> None:
@@ -113,14 +141,14 @@ class _Placer:
         if names is None:
             layer.weight_paths = [key.removeprefix(f"{path}/") for key in paths]
         elif len(paths) != len(names[0] + names[1]) and not (paths and layer.class_name in RECURRENT):
-            raise Damaged(
+            raise Unreadable(
                 f"holds {len(paths)} weights at {path!r} for layer {layer.name!r}, "
                 f"a {layer.class_name} that has {len(names[0] + names[1])}"
             )
         if words := self.assets.get(f"{path}/vocabulary.txt") or self.assets.get(
             f"{path}/_lookup_layer/vocabulary.txt"
         ):
-            layer.vocabulary = _read_words(words)
+            layer.vocabulary = from_asset(layer, words)
         self.placed.append(layer)
 
     def _share(self, layer: SavedLayer) -> bool:
@@ -131,13 +159,3 @@ class _Placer:
                 layer.weights, layer.weight_paths = other.weights, other.weight_paths
                 return True
         return False
-
-
-def _read_words(text: bytes) -> list[str]:
-    """Keras writes the file in the platform's encoding and line ending."""
-    if b"\r\n" in text and text.count(b"\r\n") == text.count(b"\n"):
-        text = text.replace(b"\r\n", b"\n")
-    try:
-        return text.decode().split("\n")
-    except UnicodeDecodeError:
-        raise Damaged("holds a vocabulary in a Windows code page that it doesn't name (set PYTHONUTF8=1)") from None

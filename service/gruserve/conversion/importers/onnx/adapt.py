@@ -104,7 +104,7 @@ def _adapt(request: Request, export: Export | None, sandbox: Sandbox) -> Importe
     runner = GraphRunner(sandbox, scratch.path, export.source if export and export.source.any_size else None)
 
     if request.state_pairs:
-        paired = pair_state(runner, model, declared, request.state_pairs)
+        paired = pair_state(runner, model, declared, request.state_pairs, request.keeps_replies)
         fitted, stateful, why_not_streaming = paired.fitted, paired.stateful, None
     else:
         fitted, stateful, why_not_streaming = _with_lifted_state(runner, fit(runner, model, declared))

@@ -12,9 +12,10 @@ from gruserve.bundle import Array, next_name
 from gruserve.bundle.laws import Predict
 from gruserve.conversion.importers.onnx.fit import Fitted, fit
 from gruserve.conversion.importers.onnx.graph_runner import GraphRunner
-from gruserve.conversion.importers.onnx.ports import BATCH, TIME, Port, declare_ports
+from gruserve.conversion.importers.onnx.ports import BATCH, TIME, Port, declare_ports, tensors
 from gruserve.conversion.importers.onnx.streams import DoesNotStream, Stateful, check_streams
 from gruserve.conversion.importers.onnx.wrap import Along, scanned
+from gruserve.conversion.importers.state_pairs import Pairs, axis_for_frames, check_names, likely_flags, misfit
 from gruserve.conversion.onnx import edit
 from gruserve.conversion.onnx.builder import Builder
 from gruserve.errors import Refusal
@@ -33,17 +34,14 @@ class Paired:
 
 
 def pair_state(
-    runner: GraphRunner, model: ModelProto, declared: Sequence[Port], pairs: Sequence[tuple[str, str]]
+    runner: GraphRunner, model: ModelProto, declared: Sequence[Port], pairs: Pairs, keeps_replies: bool = False
 ) -> Paired:
-    _check_names(model, pairs)
+    check_names([value.name for value in model.graph.input], [value.name for value in model.graph.output], pairs)
     source = fit(runner, model, declared, free_time=False)
     by_name = {port.name: port for port in source.inputs + source.outputs}
     for taken, given in ((by_name[one], by_name[other]) for one, other in pairs):
         if taken.dtype != given.dtype or taken.dims != given.dims or set(taken.dims) & set(source.sizes) - {BATCH}:
-            raise Refusal(
-                f"--state {taken.name}={given.name} pairs {taken.dtype} {list(taken.tensor().shape)} with "
-                f"{given.dtype} {list(given.tensor().shape)}; a state keeps one type and one fixed shape"
-            )
+            raise misfit(taken.tensor(), given.tensor())
     if source.clocks and source.why_not_batching:
         raise Refusal(f"it can't stream with --state, as {source.why_not_batching}; export it with a free batch axis")
     names = {name for pair in pairs for name in pair}
@@ -53,7 +51,7 @@ def pair_state(
         fitted = replace(source, inputs=inputs, outputs=outputs)
         from_zeros: _FromZeros = partial(_in_one_call, source, fitted)
     else:
-        stepper = _Stepper(source, inputs, outputs, carried)
+        stepper = _Stepper(source, inputs, outputs, carried, keeps_replies)
         fitted, carried, from_zeros = stepper.fitted, stepper.carried, stepper.from_zeros
     stateful = _as_states(fitted, carried)
     fitted = replace(fitted, model=_starting_from_zeros(stateful, fitted))
@@ -65,25 +63,8 @@ def pair_state(
 
 
 def likely_pairs(fitted: Fitted) -> str:
-    """Options that name each later output with the shape of a later input, where the length is fixed."""
-    unpaired, options = fitted.outputs[1:], []
-    for taken in [] if fitted.clocks else fitted.inputs[1:]:
-        if given := next((port for port in unpaired if (port.dims, port.dtype) == (taken.dims, taken.dtype)), None):
-            unpaired.remove(given)
-            options.append(f"--state {taken.name}={given.name}")
-    return " ".join(options)
-
-
-def _check_names(model: ModelProto, pairs: Sequence[tuple[str, str]]) -> None:
-    for side, values, names in zip(
-        ("input", "output"), (model.graph.input, model.graph.output), zip(*pairs, strict=True), strict=True
-    ):
-        known = [value.name for value in values]
-        for name in names:
-            if name not in known or names.count(name) > 1:
-                raise Refusal(f"--state IN=OUT must name each {side} once, and {name!r} isn't; they are: {known}")
-        if len(names) == len(known):
-            raise Refusal(f"--state names every {side}; leave out those that are not state")
+    """Where the length is fixed, these explain why the graph doesn't stream."""
+    return "" if fitted.clocks else likely_flags(tensors(fitted.inputs), tensors(fitted.outputs))
 
 
 def _add_state(b: Builder, stem: str, dtype: np.dtype[np.generic], shape: Sequence[int]) -> Port:
@@ -138,9 +119,17 @@ class _Stepper:
     """For a graph of fixed length: each call of it is one frame. If it can't batch, it is also run once per row.
 
     Rows and frames take the axes of length 1 that the tensor has, first rows and then frames, or else new ones.
+    keeps_replies: if no input gains an axis for frames, then no output may either, and such a one is that of the last.
     """
 
-    def __init__(self, source: Fitted, inputs: list[Port], outputs: list[Port], carried: list[tuple[Port, Port]]):
+    def __init__(
+        self,
+        source: Fitted,
+        inputs: list[Port],
+        outputs: list[Port],
+        carried: list[tuple[Port, Port]],
+        keeps_replies: bool,
+    ):
         self.source, self.pairs = source, {taken.name: given.name for taken, given in carried}
         self.batches = not source.why_not_batching
         ports = [self._one_row(port) for port in (*inputs, *outputs)]
@@ -152,12 +141,16 @@ class _Stepper:
             self.carried = [(self._stacked(one), self._stacked(other)) for one, other in carried]
             rows |= {port.name: Along(port, 0, False) for pair in self.carried for port in pair}
             model = scanned(model, [rows[p.name] for p in source.inputs], [rows[p.name] for p in source.outputs])
+        self._given = [each.port for each in given]
         self.fitted = Fitted(
             scanned(model, taken, given, self.carried),
             inputs=[each.port for each in taken],
-            outputs=[each.port for each in given],
+            outputs=list(self._given),
             sizes={BATCH: 2, _CLOCK: 3},
         )
+        if keeps_replies and not any(each.port.added_axes for each in taken):
+            for number, each in enumerate(given):
+                self.fitted.outputs[number] = each.port if each.kept else _last_frame(self.fitted.model, each)
 
     def _one_row(self, port: Port) -> Port:
         dims = tuple(dim if dim == BATCH else self.source.sizes.get(str(dim), dim) for dim in port.dims)
@@ -172,18 +165,18 @@ class _Stepper:
         if BATCH in port.dims:
             return Along(port, port.dims.index(BATCH), True)
         kept = port.dims[:1] == (1,)
-        return Along(replace(port, dims=(BATCH, *port.dims[kept:])), 0, kept)
+        return Along(replace(port, dims=(BATCH, *port.dims[kept:]), added_axes=() if kept else (0,)), 0, kept)
 
     def _frames(self, port: Port) -> Along:
         dims, known = list(port.dims), self.source.frame_axes.get(port.name) if self.batches else None
-        # A last axis of length 1 is a feature, unless it is a lone token.
-        ones = [axis for axis, dim in enumerate(dims) if dim == 1 and (axis < len(dims) - 1 or port.vocabulary)]
-        axis = known if known is not None and dims[known] == 1 else ones[0] if ones else None
+        axis = known if known is not None and dims[known] == 1 else axis_for_frames(dims, bool(port.vocabulary))
+        added = port.added_axes
         if axis is None:
             dims.insert(dims.index(BATCH) + 1, _CLOCK)
+            added += (dims.index(_CLOCK),)
         else:
             dims[axis] = _CLOCK
-        return Along(replace(port, dims=tuple(dims)), dims.index(_CLOCK), axis is not None)
+        return Along(replace(port, dims=tuple(dims), added_axes=added), dims.index(_CLOCK), axis is not None)
 
     def from_zeros(self, run: Predict, arrays: list[Array]) -> list[Array]:
         source, fitted = self.source, self.fitted
@@ -200,16 +193,25 @@ class _Stepper:
 
         given = {p.name: _rows_then_frames(p, array) for p, array in zip(fitted.inputs, arrays, strict=True)}
         rows, frames = next(iter(given.values())).shape[:2]
-        outputs = [np.zeros(port.shape({BATCH: rows, _CLOCK: frames}), port.dtype) for port in fitted.outputs]
+        outputs = [np.zeros(port.shape({BATCH: rows, _CLOCK: frames}), port.dtype) for port in self._given]
         zeros = {p.name: np.zeros(p.shape({BATCH: 1}), p.dtype) for p in source.inputs if p.name in self.pairs}
         state = zeros
         for at in product(range(rows), range(frames)):
             results = call({name: np.asarray(x[at]) for name, x in given.items()} | (state if at[1] else zeros))
             state = {taken: results[made] for taken, made in self.pairs.items()}
-            for port, output in zip(fitted.outputs, outputs, strict=True):
+            for port, output in zip(self._given, outputs, strict=True):
                 view = _rows_then_frames(port, output)
                 view[at] = results[port.name].reshape(view.shape[2:])
-        return outputs
+        ends = zip(self._given, fitted.outputs, outputs, strict=True)
+        return [y if port == final else y.take(-1, port.dims.index(_CLOCK)) for port, final, y in ends]
+
+
+def _last_frame(model: ModelProto, output: Along) -> Port:
+    port, b = output.port, Builder.of(model)
+    scan = next(node for node in model.graph.node if port.name in node.output)
+    scan.output[list(scan.output).index(port.name)] = frames = b.name("frames")
+    b.node("Identity", [b.pick(frames, -1, output.axis)], [port.name])
+    return replace(port, dims=tuple(dim for dim in port.dims if dim != _CLOCK), added_axes=())
 
 
 def _rows_then_frames(port: Port, array: Array) -> Array:

@@ -41,6 +41,7 @@ class Port:
     vocabulary: int | None = None
     counts_frames: bool = False
     pace: Pace | None = None
+    added_axes: tuple[int, ...] = ()
 
     def shape(self, sizes: Sizes) -> tuple[int, ...]:
         return tuple(sizes[dim] if isinstance(dim, str) else dim for dim in self.dims)
@@ -59,6 +60,7 @@ class Port:
             vocabulary=self.vocabulary,
             frame_axis=frame_axis,
             pace=self.pace,
+            added_axes=self.added_axes,
         )
 
 

@@ -14,6 +14,7 @@ from gruserve.conversion.graph.saved import Network, Ref, SavedCall, SavedInput,
 from gruserve.conversion.importers.keras.stock import WRAPPERS
 from gruserve.conversion.importers.keras.topology import read_layer, unique_names
 from gruserve.conversion.importers.keras.values import leaves
+from gruserve.conversion.importers.keras.vocabularies import has_vocabulary, listed
 from gruserve.conversion.importers.tensorflow.keras_runner import wrapped_by
 from gruserve.conversion.importers.tensorflow.symbolic import recording
 from gruserve.conversion.importers.tensorflow.user_objects import is_keras_3, is_users
@@ -123,8 +124,8 @@ class Capture:
             config |= {"num_constants": live._num_constants} if getattr(live, "_num_constants", 0) else {}
             return SavedLayer(class_name, live.name, config, inner=[self.layer(part) for part in wrapped_by(live)])
         layer = read_layer(json.loads(json.dumps(self._keras.saving.serialize_keras_object(live))))
-        if class_name == "TextVectorization" and live.vocabulary_size() > 2:
-            layer.vocabulary = [str(word) for word in live.get_vocabulary()]
+        if has_vocabulary(layer) and live.get_vocabulary(include_special_tokens=False):
+            layer.vocabulary = listed(layer, live.get_vocabulary())
         return layer
 
     def _arguments(self, live: Any, node: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -113,7 +113,7 @@ def _recover(
         tensors = [tf.cast(given, like.dtype) for given, like in zip(inputs, leaves(example), strict=True)]
         return [np.asarray(output) for output in leaves(model(tf.nest.pack_sequence_as(example, tensors)))]
 
-    has_text = any(layer.class_name == "TextVectorization" for layer in every_layer(network.layers))
+    has_text = any(layer.class_name in ("TextVectorization", "StringLookup") for layer in every_layer(network.layers))
     references = [] if has_text else if_comparable(network, runner, run)
     return Imported(origin, SavedKeras(network, runner.era), references)
 

@@ -62,7 +62,7 @@ class KerasRunner:
                 if mask is not None:
                     tensor._keras_mask = mask
             return self.run(layer.network, inputs)
-        if layer.vocabulary is not None:
+        if layer.vocabulary is not None and layer.class_name != "IntegerLookup":
             return leaves(args[0])
         live = self.make(layer)
         args, kwargs = _as_keras_takes(layer, args, kwargs)
@@ -92,13 +92,13 @@ class KerasRunner:
             for part, live_part in zip(layer.inner, wrapped_by(live), strict=True):
                 part.live = live_part
                 self.fill(part, live_part)
-        elif not layer.operation and layer not in self.filled:
+        elif not layer.operation and layer.vocabulary is None and layer not in self.filled:
             fill(layer, live)
         self.filled.add(layer)
 
     def adopt(self, layer: SavedLayer) -> None:
         """The reverse of `fill`, for a layer that was found inside a loaded one."""
-        if not layer.operation and not parts_of(layer):
+        if not layer.operation and layer.vocabulary is None and not parts_of(layer):
             layer.weights, layer.weight_paths = [np.asarray(weight.numpy()) for weight in layer.live.weights], None
         self.filled.add(layer)
 
@@ -116,6 +116,8 @@ class KerasRunner:
         self._check_same_meaning(layer)
         config = {key: value for key, value in config.items() if key not in _INPUT_KEYS}
         config |= {"stateful": False} if "stateful" in config else {}
+        if layer.class_name == "IntegerLookup" and layer.vocabulary:
+            config |= {"vocabulary": list(map(int, layer.vocabulary)), "has_input_vocabulary": True}
         if layer.class_name in ("GRU", "GRUCell"):
             config.setdefault("reset_after", False)
         inner = [self.make(part) for part in layer.inner]

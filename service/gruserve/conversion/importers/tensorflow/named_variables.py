@@ -3,7 +3,7 @@
 import re
 
 from gruserve.conversion.graph.saved import Era, Network, SavedLayer, parts_of
-from gruserve.conversion.importers.keras.documents import Damaged
+from gruserve.conversion.importers.keras.documents import Unreadable
 from gruserve.conversion.importers.keras.stock import is_container, may_have_weights, weight_names
 from gruserve.conversion.importers.tensorflow.variables import Reader
 
@@ -24,10 +24,12 @@ class NamedVariables:
         for layer in network.layers:
             self._place(layer, re.escape(layer.name), left)
         if left:
-            raise Damaged(f"holds weights that belong to no layer of the architecture ({', '.join(sorted(left)[:6])})")
+            raise Unreadable(
+                f"holds weights that belong to no layer of the architecture ({', '.join(sorted(left)[:6])})"
+            )
 
     def place_whole(self, model: SavedLayer, era: Era) -> None:
-        raise Damaged("is a TensorFlow 1 checkpoint, whose names don't say which attribute of a subclass each fills")
+        raise Unreadable("is a TensorFlow 1 checkpoint, whose names don't say which attribute of a subclass each fills")
 
     def shapes(self) -> dict[str, dict[str, tuple[int, ...]]]:
         layers: dict[str, dict[str, tuple[int, ...]]] = {}
@@ -51,5 +53,7 @@ class NamedVariables:
     def _find(self, layer: SavedLayer, scope: str, name: str) -> str:
         found = [key for key in self._shapes if re.fullmatch(rf"(.*/)?{scope}/(\w*cell\w*/)?{name}", key)]
         if len(found) != 1:
-            raise Damaged(f"holds {len(found)} variables named as the {name} of layer {layer.name!r}, instead of one")
+            raise Unreadable(
+                f"holds {len(found)} variables named as the {name} of layer {layer.name!r}, instead of one"
+            )
         return found[0]

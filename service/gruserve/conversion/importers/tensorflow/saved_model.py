@@ -1,11 +1,12 @@
 """Reads the layer configs and variables of a SavedModel. Its graph is imported only if those aren't enough."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from gruserve.conversion.frameworks import Framework, require
 from gruserve.conversion.graph.saved import SavedLayer, every_layer
-from gruserve.conversion.importers.keras.documents import Damaged, parse_json, reading
+from gruserve.conversion.importers.keras.documents import Unreadable, parse_json, reading
 from gruserve.conversion.importers.keras.era import parse_stamp
 from gruserve.conversion.importers.keras.stock import is_code
 from gruserve.conversion.importers.keras.stored import Stored
@@ -26,9 +27,13 @@ def read_saved_model(request: Request) -> Stored | Imported:
         metadata = _model_metadata(folder)
         entry = None if metadata is None else _entry(metadata)
         lacking = None if entry is None or request.custom_objects else _code_in(entry)
-    is_cut = bool(request.inputs or request.outputs or request.state_pairs)
-    if request.architecture is None and (entry is None or lacking or is_cut):
+    needs_graph = entry is None or lacking or request.inputs or request.outputs
+    if request.architecture is None and needs_graph:
         return _import_graph(request, lacking)
+    if request.architecture is None and request.state_pairs:
+        # The pairs may name the tensors of its signature, or its layers.
+        with suppress(Refusal):
+            return _import_graph(request, None)
     with reading(folder):
         weights, stamp = read_variables(folder / "variables" / "variables", folder)
         if metadata is not None and metadata.get("keras_version"):
@@ -50,9 +55,9 @@ def _import_graph(request: Request, lacking: str | None) -> Imported:
 def _check_files_are_inside(folder: Path) -> None:
     for file in [*folder.glob("*.pb"), *folder.glob("variables/*")]:
         if not file.resolve().is_relative_to(folder.resolve()):
-            raise Damaged(f"holds {file.name} as a link to a file outside it, which is never read")
+            raise Unreadable(f"holds {file.name} as a link to a file outside it, which is never read")
         if file.suffix == ".pb" and (not file.is_file() or file.stat().st_size > MAX_PROTO_BYTES):
-            raise Damaged(f"holds a {file.name} that is not a file of at most 2 GiB")
+            raise Unreadable(f"holds a {file.name} that is not a file of at most 2 GiB")
 
 
 def _model_metadata(folder: Path) -> dict[str, Any] | None:

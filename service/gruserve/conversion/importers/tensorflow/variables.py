@@ -13,11 +13,12 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 from gruserve.bundle import Array
 from gruserve.checkpoints.discovery import files_of
 from gruserve.conversion.graph.saved import Era, Network, SavedLayer, every_layer
-from gruserve.conversion.importers.keras.documents import Damaged
+from gruserve.conversion.importers.keras.documents import Unreadable
 from gruserve.conversion.importers.keras.draft import by_layer
 from gruserve.conversion.importers.keras.hdf5 import Allowance
 from gruserve.conversion.importers.keras.stock import RECURRENT, may_have_weights, weight_names
 from gruserve.conversion.importers.keras.tree_weights import natural_order
+from gruserve.conversion.importers.keras.vocabularies import as_word, has_vocabulary
 from gruserve.conversion.importers.tensorflow.word_tables import WordTables
 
 GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -38,7 +39,7 @@ class Reader:
     def __init__(self, prefix: Path) -> None:
         for file in files_of(prefix):
             if not file.is_file():
-                raise Damaged(f"has a part, {file.name}, that is not a regular file")
+                raise Unreadable(f"has a part, {file.name}, that is not a regular file")
         # An absolute path, so that TensorFlow can't take its start for the scheme of a remote file system.
         self.raw = tf.compat.v1.train.NewCheckpointReader(str(prefix.absolute()))
         self.shapes = {str(key): tuple(shape) for key, shape in self.raw.get_variable_to_shape_map().items()}
@@ -70,12 +71,12 @@ class Variables:
             try:
                 _Placer(self).place_model(network.layers, model, name or "the model")
                 fitting.append(name)
-            except Damaged as problem:
+            except Unreadable as problem:
                 problems.append(problem)
         if not fitting:
             raise problems[0]
         if len(fitting) > 1 and "model" not in fitting:
-            raise Damaged(f"holds several models that fit the architecture ({', '.join(fitting)}); save one alone")
+            raise Unreadable(f"holds several models that fit the architecture ({', '.join(fitting)}); save one alone")
         model = self._models()["model" if "model" in fitting else fitting[0]]
         _Placer(self).place_model(network.layers, model, "the model")
 
@@ -131,12 +132,14 @@ class Variables:
         layer.weight_paths, layer.weights = list(found), [self.value(variable) for variable in found.values()]
 
     def words(self, node: int) -> list[str] | None:
-        """The vocabulary of a TextVectorization."""
+        """The vocabulary of a TextVectorization or a lookup."""
         lookup = self.child(node, "_lookup_layer", "_index_lookup_layer")
-        table = None if lookup is None else self.child(lookup, "lookup_table", "_table")
+        table = self.child(node if lookup is None else lookup, "lookup_table", "_table")
         ids = None if table is None else self._ids_in(table)
         if not ids:
             return None
+        if lookup is None:
+            return sorted(ids, key=ids.__getitem__)
         by_id = {index: word for word, index in ids.items()}
         return [by_id.get(index, "[UNK]" if index else "") for index in range(len(by_id) + min(min(by_id), 2))]
 
@@ -148,7 +151,7 @@ class Variables:
         key = self._objects[table].keys.get("table")
         if key is None:
             return None if self._tables is None else self._tables.ids_in(table)
-        words = [word.decode() for word in self._reader.raw.get_tensor(f"{key}-keys")]
+        words = map(as_word, self._reader.raw.get_tensor(f"{key}-keys"))
         return dict(zip(words, self._reader.raw.get_tensor(f"{key}-values").tolist(), strict=True))
 
     def _models(self) -> dict[str, int]:
@@ -163,7 +166,7 @@ class Variables:
                 if path not in found and child not in found.values() and not _NOT_A_WEIGHT.fullmatch(name)
             }
         if not found:
-            raise Damaged("holds no Sequential or functional Keras model (a subclassed one needs FILE.py:FUNCTION)")
+            raise Unreadable("holds no Sequential or functional Keras model (a subclassed one needs FILE.py:FUNCTION)")
         return found
 
 
@@ -187,7 +190,7 @@ class _Placer:
                 for layer, node in zip(weighted, stored, strict=True):
                     self._place(layer, node)
                 return
-        raise Damaged(f"holds weights for {len(stored)} layers of {owner}, but the architecture has {len(certain)}")
+        raise Unreadable(f"holds weights for {len(stored)} layers of {owner}, but the architecture has {len(certain)}")
 
     def _place(self, layer: SavedLayer, node: int) -> None:
         if layer.network is not None:
@@ -204,17 +207,18 @@ class _Placer:
 
     def _place_leaf(self, layer: SavedLayer, node: int) -> None:
         names = weight_names(layer)
+        if has_vocabulary(layer) and not layer.config.get("invert"):
+            layer.vocabulary = self.variables.words(node)
         if names is None:
             self.variables.give_all(layer, node)
             return
-        layer.vocabulary = self.variables.words(node)
         wanted = names[0] + names[1]
         if layer.class_name in RECURRENT and (cell := self.variables.child(node, "cell")) is not None:
             node = cell
         own = [self._child(layer, node, name) for name in wanted]
         left = [path for path, variable in self.variables.below(node).items() if variable not in own]
         if left and layer.vocabulary is None:
-            raise Damaged(
+            raise Unreadable(
                 f"holds weights that layer {layer.name!r}, a {layer.class_name}, lacks ({', '.join(left[:6])})"
             )
         layer.weights = [self.variables.value(variable) for variable in own]
@@ -222,9 +226,9 @@ class _Placer:
     def _child(self, layer: SavedLayer, node: int, name: str) -> int:
         child = self.variables.child(node, name, f"_{name}", f"adapt_{name}")
         if child is None:
-            raise Damaged(f"holds no {name} for layer {layer.name!r}, a {layer.class_name}")
+            raise Unreadable(f"holds no {name} for layer {layer.name!r}, a {layer.class_name}")
         return child
 
 
 def _has_text(layer: SavedLayer) -> bool:
-    return any(part.class_name == "TextVectorization" for part in every_layer([layer]))
+    return any(map(has_vocabulary, every_layer([layer])))

@@ -8,7 +8,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from gruserve.conversion.importers.keras.documents import Damaged
+from gruserve.conversion.importers.keras.documents import Unreadable
+from gruserve.conversion.importers.keras.vocabularies import as_word
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,11 @@ class WordTables:
             words = self._lines(self._graph.asset_file_def[assets[0]].filename)
             return {word: index for index, word in enumerate(words, start=2)}
         constants = [self._constant(node.constant.operation) for node in captured if node.HasField("constant")]
-        keys = [array for array in constants if array.dtype == object]
-        values = [array for array in constants if array.dtype.kind == "i" and array.ndim == 1]
-        if len(keys) != 1 or len(values) != 1:
+        columns = [array for array in constants if array.ndim == 1]
+        if len(columns) != 2:
             return None
-        return {word.decode(): int(index) for word, index in zip(keys[0], values[0], strict=True)}
+        tokens, ids = columns if columns[1].dtype.kind == "i" else columns[::-1]
+        return {as_word(token): int(index) for token, index in zip(tokens, ids, strict=True)}
 
     @cached_property
     def _graph(self) -> Any:
@@ -40,11 +41,11 @@ class WordTables:
     def _constant(self, name: str) -> Any:
         tensor = next(node for node in self._graph.graph_def.node if node.name == name).attr["value"].tensor
         if tf.TensorShape(tensor.tensor_shape).num_elements() > tensor.ByteSize():
-            raise Damaged(f"declares more values in {name!r} than it holds")
+            raise Unreadable(f"declares more values in {name!r} than it holds")
         return tf.make_ndarray(tensor)
 
     def _lines(self, name: str) -> list[str]:
         file = self.folder / "assets" / name
         if not file.resolve().is_relative_to(self.folder.resolve()) or not file.is_file():
-            raise Damaged(f"takes a vocabulary from {name!r}, which is not a file inside it")
+            raise Unreadable(f"takes a vocabulary from {name!r}, which is not a file inside it")
         return file.read_bytes().decode().replace("\r\n", "\n").removesuffix("\n").split("\n")

@@ -23,6 +23,7 @@ _LISTS = ("TensorListReserve", "TensorListFromTensor", "TensorArrayV", "TensorAr
 
 def read_message(file: Path, message: Any) -> Any:
     from google.protobuf import text_format
+    from google.protobuf.message import DecodeError
 
     try:
         if file.stat().st_size > MAX_BYTES:
@@ -34,7 +35,9 @@ def read_message(file: Path, message: Any) -> Any:
     except Refusal:
         raise
     except Exception as error:
-        raise Refusal(f"{file} is damaged ({first_line(error)}); copy or export it again") from error
+        # Text fails to parse on any field that a later TensorFlow has added.
+        found = "is damaged" if isinstance(error, DecodeError) else "can't be read"
+        raise Refusal(f"{file} {found} ({first_line(error)}); copy or export it again") from error
     return message
 
 

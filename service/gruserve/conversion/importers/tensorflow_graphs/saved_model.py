@@ -8,11 +8,13 @@ from typing import Any, TypeVar
 
 from gruserve.bundle import Array
 from gruserve.conversion.importers.tensorflow_graphs import screening
+from gruserve.conversion.importers.tensorflow_graphs.assignments import without_assignments
 from gruserve.conversion.importers.tensorflow_graphs.frozen import read_message
 from gruserve.conversion.importers.tensorflow_graphs.to_onnx import first_line
 from gruserve.errors import Refusal
 
 T = TypeVar("T")
+_NOT_LOADED = "check that the whole folder was copied, or export it again"
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Served:
             return tf_loader.from_function(self.function, inputs, outputs)
         # The usual way fails on an assignment, and unloads the function's loops as it does.
         graph = tf_loader.from_function(self.function, inputs, outputs, large_model=True)
-        return tf_loader.fix_freezing_errors_part2(tf_loader.fix_freezing_errors(graph))
+        return tf_loader.fix_freezing_errors_part2(without_assignments(graph))
 
     def run(self, arrays: list[Array]) -> list[Array]:
         import tensorflow as tf
@@ -80,7 +82,9 @@ def load_signature(folder: Path) -> Served:
         root = tf.saved_model.load(str(folder), tags=list(meta.meta_info_def.tags))
         function = root.signatures[key]
     except Exception as error:
-        raise Refusal(f"TensorFlow can't load {folder} ({first_line(error)}); copy or export it again") from error
+        raise Refusal(
+            f"TensorFlow {tf.__version__} can't load {folder} ({first_line(error)}); {_NOT_LOADED}"
+        ) from error
     results = function.structured_outputs
     inputs = dict(zip(function._arg_keywords, (tensor.name for tensor in function.inputs), strict=False))
     outputs = dict(zip(sorted(results), (tensor.name for tensor in function.outputs), strict=False))
@@ -99,7 +103,7 @@ def _signature_key(folder: Path, meta: Any) -> str:
             return usual
     if len(keys) != 1:
         raise Refusal(
-            f"{folder} has no layer configs and no signature 'serving_default' (it has {keys or 'none'}); "
+            f"{folder} is read as a bare graph, and has no signature 'serving_default' (it has {keys or 'none'}); "
             "save it with that signature, or give --architecture"
         )
     return str(keys[0])

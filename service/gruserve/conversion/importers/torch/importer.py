@@ -1,6 +1,7 @@
 import hashlib
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,13 @@ from gruserve.bundle import Origin
 from gruserve.conversion.frameworks import Framework, require
 from gruserve.conversion.importers.onnx.adapt import Export, adapt
 from gruserve.conversion.importers.onnx.graph_runner import Source
+from gruserve.conversion.importers.onnx.kept_state import Exposed, with_kept_state
 from gruserve.conversion.importers.onnx.sandbox import Sandbox
 from gruserve.conversion.importers.request import Imported, Request
 from gruserve.conversion.importers.torch.draft import draft_architecture
 from gruserve.conversion.importers.torch.loading import load_weights, unwrapped
 from gruserve.conversion.importers.torch.weights import Checkpoint, read_checkpoint
-from gruserve.conversion.importers.user_code import call_architecture, source_digests
+from gruserve.conversion.importers.user_code import blamed_on, call_architecture, source_digests
 from gruserve.errors import Refusal
 
 
@@ -22,6 +24,7 @@ def import_torch(request: Request, sandbox: Sandbox | None = None) -> Imported:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     import torch
 
+    from gruserve.conversion.importers.torch.kept_state import WithState
     from gruserve.conversion.importers.torch.tracing import Flat, export, guess_example
 
     checkpoint = read_checkpoint(request.source)
@@ -29,6 +32,7 @@ def import_torch(request: Request, sandbox: Sandbox | None = None) -> Imported:
         raise _needs_architecture(request.source, checkpoint)
     if request.inputs or request.outputs:
         raise Refusal(f"--inputs and --outputs don't cut {request.source}; change the module's forward instead")
+    request.refuse(("custom-objects",), "takes its whole form from --architecture")
     where = f"{request.architecture}:{request.function}"
     # Whatever the module draws at random and keeps out of its state dict is then the same on every conversion.
     torch.manual_seed(0)
@@ -39,14 +43,22 @@ def import_torch(request: Request, sandbox: Sandbox | None = None) -> Imported:
         model = model.module if isinstance(model, torch.nn.DataParallel) else model._orig_mod
     warnings = load_weights(model, checkpoint, request.source)
     flat = Flat(model, guess_example(model, where) if example is None else example)
-    with tempfile.TemporaryDirectory(prefix="gruserve-") as folder:
-        file = Path(folder, "exported.onnx")
-        warnings += export(flat, file, where)
-        digest = _digest(model, request.architecture, request.function)
-        source = Source(f"PyTorch {torch.__version__}", flat.run, any_size=True)
-        return adapt(
-            request, Export(file, Origin(checkpoint.format, "PyTorch"), digest, source, tuple(warnings)), sandbox
-        )
+    architecture, function = request.architecture, request.function
+
+    def imported(module: Flat, asked: Request) -> Imported:
+        with tempfile.TemporaryDirectory(prefix="gruserve-") as folder:
+            file = Path(folder, "exported.onnx")
+            warnings.extend(export(module, file, where))
+            origin, digest = Origin(checkpoint.format, "PyTorch"), _digest(model, architecture, function)
+            source = Source(f"PyTorch {torch.__version__}", module.run, any_size=True)
+            return adapt(asked, Export(file, origin, digest, source, tuple(warnings)), sandbox)
+
+    def expose() -> Exposed:
+        with blamed_on("finding the state in the module's attributes"):
+            module = WithState(flat)
+        return module.names, partial(imported, module)
+
+    return with_kept_state(request, imported(flat, request), expose)
 
 
 def _needs_architecture(file: Path, checkpoint: Checkpoint) -> Refusal:

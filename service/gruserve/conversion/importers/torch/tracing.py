@@ -3,7 +3,7 @@
 import inspect
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -19,29 +19,40 @@ from gruserve.errors import Refusal
 
 _OPSET = 18
 _INTO_PYTHON = {"__bool__", "__int__", "__float__", "__index__", "__array__", "item", "tolist", "numpy"}
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 _TORCH_FOLDER = Path(torch.__file__).parent
 
 
-def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
     if isinstance(value, torch.Tensor):
         yield name, value
     elif isinstance(value, Mapping) or hasattr(value, "_asdict"):
         for key, item in (value if isinstance(value, Mapping) else value._asdict()).items():
-            yield from _leaves(item, f"{name}_{key}" if name else str(key))
+            yield from leaves(item, f"{name}_{key}" if name else str(key))
     elif isinstance(value, list | tuple):
         for index, item in enumerate(value):
-            yield from _leaves(item, f"{name or 'output'}_{index}")
+            yield from leaves(item, f"{name or 'output'}_{index}")
 
 
-def _refilled(value: Any, tensors: Iterator[Any]) -> Any:
+def refilled(value: Any, tensors: Iterator[Any]) -> Any:
     if isinstance(value, torch.Tensor):
         return next(tensors)
     if isinstance(value, Mapping):
-        return {key: _refilled(item, tensors) for key, item in value.items()}
+        return {key: refilled(item, tensors) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [_refilled(item, tensors) for item in value]
+        items = [refilled(item, tensors) for item in value]
         return type(value)(*items) if hasattr(value, "_asdict") else type(value)(items)
     return value
+
+
+def copied_attributes(module: Any) -> dict[str, Any]:
+    """Those in which a module could keep state of its own, which it may write in place."""
+    return {
+        name: refilled(value, (tensor.clone() for _, tensor in leaves(value, "")))
+        for name, value in vars(module).items()
+        if type(value) in (torch.Tensor, list, tuple, dict) and name not in _OF_EVERY_MODULE
+        if not any(isinstance(tensor, torch.nn.Parameter) for _, tensor in leaves(value, ""))
+    }
 
 
 class Flat(torch.nn.Module):  # type: ignore[misc]
@@ -55,7 +66,7 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
         names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
         names += [f"input_{index}" for index in range(len(names), len(self.example))]
         self.inputs = dict(
-            leaf for name, value in zip(names, self.example, strict=False) for leaf in _leaves(value, name)
+            leaf for name, value in zip(names, self.example, strict=False) for leaf in leaves(value, name)
         )
         self.eval()
         self._state_buffers: list[tuple[Any, str]] = []
@@ -63,8 +74,8 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
     def forget_saved_state(self) -> list[str]:
         """A buffer that a call changes is state, and starts from zeros. Returns the names of those."""
         before = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
-        with self._restored():
-            self.model(*_refilled(self.example, (tensor.clone() for tensor in self.inputs.values())))
+        with self.restored():
+            self.model(*refilled(self.example, (tensor.clone() for tensor in self.inputs.values())))
             after = dict(self.model.named_buffers())
             changed = [name for name, buffer in before.items() if not torch.equal(buffer, after.get(name, buffer))]
         for owner, _, name in (name.rpartition(".") for name in changed):
@@ -73,9 +84,11 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
         return changed
 
     @contextmanager
-    def _restored(self) -> Iterator[None]:
+    def restored(self) -> Iterator[None]:
         """State that the module keeps in its attributes is put back, so that every call starts alike."""
         kept = [(each, dict(vars(each)), dict(each._buffers)) for each in self.model.modules()]
+        for each in self.model.modules():
+            vars(each).update(copied_attributes(each))
         try:
             yield
         finally:
@@ -85,11 +98,14 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
                 each._buffers.update(buffers)
 
     def named_outputs(self, *tensors: Any) -> dict[str, Any]:
-        with self._restored():
+        with self.restored():
             for each, name in self._state_buffers:
                 each._buffers[name] = torch.zeros_like(each._buffers[name])
-            results = _leaves(self.model(*_refilled(self.example, iter(tensors))), "")
-            return {f"{name}_out" if name in self.inputs else name or "output": value for name, value in results}
+            return self.call(tensors)
+
+    def call(self, tensors: Sequence[Any]) -> dict[str, Any]:
+        results = leaves(self.model(*refilled(self.example, iter(tensors))), "")
+        return {f"{name}_out" if name in self.inputs else name or "output": value for name, value in results}
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         return tuple(self.named_outputs(*tensors).values())
@@ -109,8 +125,8 @@ class _ValuesIntoPython(torch.overrides.TorchFunctionMode):  # type: ignore[misc
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        if any(id(tensor) in self.from_inputs for _, tensor in _leaves([args, kwargs], "")):
-            self.from_inputs |= {id(tensor): tensor for _, tensor in _leaves(result, "")}
+        if any(id(tensor) in self.from_inputs for _, tensor in leaves([args, kwargs], "")):
+            self.from_inputs |= {id(tensor): tensor for _, tensor in leaves(result, "")}
             caller = traceback.extract_stack(limit=2)[0]
             only_checks = (caller.line or "").startswith("assert ") or Path(caller.filename).is_relative_to(
                 _TORCH_FOLDER
@@ -137,6 +153,12 @@ def guess_example(model: Any, where: str) -> Any:
     raise Refusal(f"the input of the module from {where} can't be told from its layers; return (model, example_input)")
 
 
+def _split_evenly(graph: Any, x: Any, count: Any, axis: Any, _outputs: int) -> Any:
+    """A cell cuts its gates apart so. The exporter's own form needs their size, which it loses with free axes."""
+    axis = torch.onnx.symbolic_helper._get_const(axis, "i", "dim")
+    return graph.op("Split", x, axis_i=axis, num_outputs_i=_outputs, outputs=_outputs)
+
+
 def export(flat: Flat, file: Path, where: str) -> list[str]:
     """Returns warnings. The file declares the example's sizes, but its nodes take theirs from the inputs."""
     tensors = [tensor.detach() for tensor in flat.inputs.values()]
@@ -156,6 +178,7 @@ def export(flat: Flat, file: Path, where: str) -> list[str]:
         )
     if not outputs:
         raise Refusal(f"the module from {where} returns no tensor; return one, or a tuple or dict of them")
+    torch.onnx.register_custom_op_symbolic("aten::unsafe_chunk", _split_evenly, _OPSET)
     free = {name: {axis: f"{name}_{axis}" for axis in range(tensor.ndim)} for name, tensor in flat.inputs.items()}
     with (
         blamed_on(f"exporting the module from {where} to ONNX"),

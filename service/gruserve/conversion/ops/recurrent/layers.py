@@ -106,8 +106,7 @@ def _run(
     sequence = last = cast(x, call.dtype)
     if time_major:
         sequence, mask = move_axis(sequence, 0, 1), mask and move_axis(mask, 0, 1)
-    if config.flag("stateful") and isinstance(sequence.shape[1], int):
-        call.reading.warn("is stateful, but runs over a fixed number of frames, so each request starts it from zeros")
+    config.ignore("stateful")
     given_mask = mask
     if config.flag("go_backwards"):
         sequence, mask = reverse(sequence, 1), mask and reverse(mask, 1)
@@ -167,6 +166,16 @@ def read_bidirectional(call: LayerCall) -> list[Signal]:
         reverse(backward.output, backward.time_axis) if backward.returns_sequence else backward.output,
     ]
     return _results(call, merge_directions(mode, outputs), *passes)
+
+
+def read_cell_call(call: LayerCall) -> list[Value]:
+    """A cell that is called by itself, on one frame and its states."""
+    x, *states = (signal.value for signal in signals_in([call.args, call.config.get("states", default=None)]))
+    (cell,) = _cells(call, call.layer, call.config)
+    if len(states) != len(cell.state_roles):
+        raise Unsupported(f"it has {len(cell.state_roles)} states, but is given {len(states)}")
+    x, *states = (cast(value, call.dtype) for value in (x, *states))
+    return Recurrent(cell).apply(expand_dims(x, 1), *states)[1:]
 
 
 def merge_directions(mode: str | None, outputs: list[Value]) -> list[Value]:
