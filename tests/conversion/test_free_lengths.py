@@ -38,13 +38,14 @@ class TestAgainstKeras:
         assert_close(ours.stream([x], [[1] * 5, [2, 3]]), expected[-1:])
         assert_close(ours.predict(x[:, :2]), expected[1:2])
 
-    def test_it_does_not_stream_if_a_later_layer_would_miss_frames(self, tmp_path):
+    def test_a_later_stateful_layer_gets_every_frame(self, tmp_path):
         import keras
 
         later = [keras.layers.Flatten(), keras.layers.RepeatVector(1), keras.layers.GRU(2, stateful=True)]
-        ours = converted(one_frame_model(keras, *later), tmp_path)
-        assert not ours.signature.streams
-        assert any("starts it from zeros" in warning for warning in ours.report.warnings)
+        model = one_frame_model(keras, *later)
+        ours = converted(model, tmp_path)
+        x = np.random.default_rng(1).normal(size=(2, 5, 4)).astype("float32")
+        assert_close(ours.stream([x], [[1] * 5, [2, 3]]), [model(x[:, t : t + 1]) for t in range(5)][-1:])
 
     def test_a_stateful_layer_within_time_distributed_is_refused(self, tmp_path):
         import keras
