@@ -128,7 +128,7 @@ def test_strings_go_through_the_server_and_a_table_and_numbers_do_not(keras, tmp
     served(model, tmp_path)
     wanted = np.asarray(model(tf.constant([row])))
     with serving(tmp_path / "bundle") as server:
-        tensor = {"name": model.inputs[0].name, "datatype": "BYTES", "shape": [1, 3], "data": row}
+        tensor = {"name": model.layers[0].name, "datatype": "BYTES", "shape": [1, 3], "data": row}
         [output] = server.ok("POST", "/v2/models/bundle/infer", {"inputs": [tensor]})["outputs"]
         assert_close([np.array([output["data"]])], [wanted])
         steps = f"/sessions/{server.ok('POST', '/sessions', {'model': 'bundle'})['id']}/steps"
