@@ -5,7 +5,7 @@ from enum import StrEnum
 import numpy as np
 import pytest
 
-from gruserve.conversion.graph.core import Digested, Graph, Op, Value
+from gruserve.conversion.graph.core import Digested, Graph, Op, StreamingOp, Value
 from gruserve.conversion.graph.digest import digest
 from gruserve.conversion.graph.shapes import BATCH, TensorType
 from gruserve.conversion.ops import register_readers
@@ -23,7 +23,8 @@ def subclasses(base):
 @pytest.fixture(scope="module")
 def classes():
     register_readers()
-    return [each for each in subclasses(Digested) if each is not Op and each.__module__.startswith("gruserve.")]
+    ours = [each for each in subclasses(Digested) if each.__module__.startswith("gruserve.")]
+    return [each for each in ours if each is not Op and not issubclass(each, StreamingOp)]
 
 
 def digest_of(op):

@@ -48,6 +48,11 @@ def test_each_form_is_fused_and_streams_with_the_numbers_of_keras(read, name, no
     assert_same(converted.whole(x), reference.run([x]))
 
 
+def test_a_loop_that_is_not_fused_streams_though_its_body_is_fixed_to_one_row(read):
+    with np.load(SAMPLES / "plain-rnn.npz") as golden:
+        assert_same(read(sample("plain-rnn")).chunked(golden["x0"]), [golden["y0"]])
+
+
 def test_a_file_is_found_by_its_content(tmp_path):
     (tmp_path / "wake.bin").write_bytes(sample("unrolled"))
     assert find_models(tmp_path) == {"wake": tmp_path / "wake.bin"}

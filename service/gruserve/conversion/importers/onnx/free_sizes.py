@@ -94,20 +94,27 @@ class _SizeRewriter:
             lengths_name = edit.slot(node.input, 4)
             if lengths_name and lengths_name not in flow.data and flow.trace[lengths_name].fill == frames:
                 node.input[4] = ""
-        elif node.op_type == "Loop" and any(map(self._is_free, flow.of(sequence)[0])):
-            self._trip_count(node, frames, b.size(sequence, 0))
+            return
+        body = edit.subgraphs(node)[0]
+        values = {name: seen.value for name, seen in flow.trace.items() if name not in flow.sized}
+        values |= {tensor.name: numpy_helper.to_array(tensor) for tensor in body.initializer if len(tensor.dims) < 2}
+        for child in body.node:
+            # Wherever the reshape worked, -1 stands for the number that it replaces.
+            target = values.get(child.input[1]) if child.op_type == "Reshape" else None
+            if target is not None and len(target) > 1 and target[-2] == rows and target.min() > 0:
+                child.input[1] = b.ints(*target[:-2], -1, target[-1])
+        if node.op_type == "Loop" and any(map(self._is_free, flow.of(sequence)[0])):
+            self._trip_count(node, frames, b.size(sequence, 0), values)
 
-    def _trip_count(self, node: NodeProto, frames: int, length: str) -> None:
-        b, flow, body = self.b, self.flow, edit.subgraphs(node)[0]
+    def _trip_count(self, node: NodeProto, frames: int, length: str, values: dict[str, np.ndarray | None]) -> None:
+        b, body = self.b, edit.subgraphs(node)[0]
 
         def counted(name: str, value: np.ndarray | None) -> str:
             if value is None or value.ndim > 1 or value.size != 1 or value.item() != frames:
                 return name
             return b.cast(length if value.ndim else b.squeeze(length, 0), value.dtype)
 
-        values = {name: seen.value for name, seen in flow.trace.items() if name not in flow.sized}
         node.input[:] = [counted(name, values.get(name)) for name in node.input]
-        values |= {tensor.name: numpy_helper.to_array(tensor) for tensor in body.initializer if len(tensor.dims) < 2}
         makers = {name: child for child in body.node for name in child.output}
         deciding = [body.output[0].name]
         while deciding:

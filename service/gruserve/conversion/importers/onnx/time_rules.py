@@ -89,7 +89,7 @@ class _Rules:
                 return end
             if node.op_type in SLIDES:
                 return self.sliding.raised(node)
-            raise LooksAhead("works across frames, in a way that no state can carry on")
+            raise LooksAhead("works across frames, in a way that gruserve keeps no state for")
         if node.op_type not in _ONLY_SHAPE_THEIR_INPUT and any(map(raising.changes_with_length, names)):
             raise LooksAhead("depends on the length of the sequence, or on a frame's position in it")
         if not is_timed:

@@ -21,7 +21,7 @@ from gruserve.conversion.importers.onnx.sandbox import Failed, NeverEnds, Sandbo
 from gruserve.conversion.importers.onnx.time_rules import raise_graph
 from gruserve.conversion.ops.elementwise import Constant
 
-_UNKNOWN = "is traced from code, and works across frames in a way that no state can carry on"
+_UNKNOWN = "is traced from code, and works across frames in a way that gruserve keeps no state for"
 
 
 def raise_trace(

@@ -149,7 +149,7 @@ def _appended(traced: Traced, body: _Body, start: str, before: str, after: str) 
     is_empty = start in traced.makers and traced.makers[start].op_type == "SequenceEmpty"
     if not (is_empty and insert and insert.op_type == "SequenceInsert" and insert.input[:-1] == [before]):
         raise NoMatch("a list is not only appended to")
-    return insert.input[1]
+    return str(insert.input[1])
 
 
 def _assigned(body: _Body, before: str, after: str) -> str | None:

@@ -34,7 +34,8 @@ def write_fused(b: Builder, step: Step) -> Written:
     if step.replaces and [state.before for states in in_order for state in states] != list(numbers):
         raise NoMatch("its states would change places")
 
-    sequences, ends, masked = Sequences(b, step), {}, {}
+    sequences, masked = Sequences(b, step), {}
+    ends: dict[str, str] = {}
     known = {name for found in cells for name in found.roles}
     wanted = [*step.stacked, *(found.x for found in cells)]
     read = {*wanted, *(name for node in upstream(step.nodes, wanted, known) for name in node.input)}
