@@ -108,7 +108,7 @@ def next_slice(slices: Generator[None, None, Result]) -> Result | None:
 
 
 def _cut(array: Array, axis: int | None, part: slice) -> Array:
-    return array if axis is None else array[(*[slice(None)] * axis, part)]
+    return array if axis is None else array[(slice(None),) * axis + (part,) if axis else part]
 
 
 def _unpad(tensor: Tensor, array: Array, batch: Batch, result: Result) -> Rows:

@@ -4,7 +4,9 @@ import asyncio
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Sequence
 from contextlib import asynccontextmanager
+from functools import reduce
 from itertools import count, repeat
+from operator import iadd
 from typing import Any
 
 from xxhash import xxh3_64_digest
@@ -36,7 +38,8 @@ class Stepper:
         # The keys whose sessions are being worked on, and for some of them, what waits behind.
         self._busy: set[str] = set()
         self._lines: defaultdict[str, deque[Steps | asyncio.Future[None]]] = defaultdict(deque)
-        self._ready: tuple[list[Any], ...] = ([], [], [], [], [])
+        # The columns of `Steps`, in the pieces that they came in.
+        self._ready: list[Sequence[Sequence[Any]]] = []
         self._driving = False
         self._max_depth = versions.limits.queue
         self.depth = 0
@@ -96,12 +99,7 @@ class Stepper:
     ) -> None:
         if self._busy.isdisjoint(keys) and (len(keys) == 1 or len(set(keys)) == len(keys)):
             self._busy.update(keys)
-            ready_keys, ready_numbers, ready_inputs, ready_messages, ready_places = self._ready
-            ready_keys += keys
-            ready_numbers += numbers
-            ready_inputs += inputs
-            ready_messages += messages
-            ready_places += places
+            self._ready.append((keys, numbers, inputs, messages, places))
             if not self._driving:
                 self._driving = True
                 self._scheduler.spawn(self._drive())
@@ -116,11 +114,12 @@ class Stepper:
         self._queue(*steps)
 
     def _take_ready(self, most: int) -> Steps:
-        columns, self._ready = self._ready, ([], [], [], [], [])
+        pieces, self._ready = self._ready or [((),) * len(Steps._fields)], []
+        columns = pieces[0] if len(pieces) == 1 else [reduce(iadd, column, []) for column in zip(*pieces)]
         if len(columns[0]) > most:
-            for column, rest in zip(columns, self._ready):
-                column[:], rest[:] = column[:most], column[most:]
-        return Steps(*columns)
+            self._ready.append([column[most:] for column in columns])
+            columns = [column[:most] for column in columns]
+        return Steps._make(columns)
 
     def _release(self, keys: Sequence[str]) -> None:
         self._busy.difference_update(keys)
@@ -137,9 +136,9 @@ class Stepper:
 
     async def _drive(self) -> None:
         try:
-            while self._ready[0]:
+            while self._ready:
                 await self._advance(self._take_ready(STEPS_PER_TURN))
-                if self._ready[0]:
+                if self._ready:
                     await asyncio.sleep(0)
         finally:
             self._driving = False

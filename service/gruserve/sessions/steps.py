@@ -1,7 +1,6 @@
 """What goes into the stepper, and what comes out."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import msgspec
@@ -28,8 +27,7 @@ class Reply(msgspec.Struct, gc=False):
 Outcome: TypeAlias = Reply | Exception
 
 
-@dataclass(slots=True)
-class Message:
+class Message(msgspec.Struct):
     """Steps that came together, and are answered together.
 
     left: how many have no outcome yet. values: how many numbers their replies hold so far.
