@@ -50,6 +50,7 @@ class Caller(NamedTuple):
     owner: str
     is_binary: bool
     held_bytes: int
+    may_be_http_1_0: bool
 
 
 class DirectRoutes:
@@ -72,7 +73,10 @@ class DirectRoutes:
             owner = self._guard.admit(headers)
         except GruserveError:
             return None
-        caller = Caller(owner, answers.is_binary(headers.get("content-type", "")), size * (size > UNCOUNTED_BYTES))
+        is_binary = answers.is_binary(headers.get("content-type", ""))
+        # HTTP/1.0 stays alive only by a header, and the parser is slow to tell the version.
+        asks_to_stay = "connection" in headers or "proxy-connection" in headers
+        caller = Caller(owner, is_binary, size * (size > UNCOUNTED_BYTES), asks_to_stay)
         if sum(len(name) + len(value) for name, value in lines) <= MAX_KEPT_HEAD_BYTES:
             if len(self.callers) >= MAX_KEPT_HEADS:
                 self.callers.clear()
@@ -117,7 +121,8 @@ class DirectHttp(HttpToolsProtocol):
         self._head_bytes: int | None = None
         self._plain_head = b""
         self._caller: Caller | None = None
-        self._key = ""
+        self._last_url = b""
+        self._id = self._key = ""
         self._chunks: list[bytes] = []
         self._start_s = 0.0
         self._defaults: object = None
@@ -225,20 +230,22 @@ class DirectHttp(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._head_bytes = None
         url, parser = self.url, self.parser
-        steps = _match_steps(url)
+        if url != self._last_url:
+            steps = _match_steps(url)
+            self._last_url, self._id = url, steps[1].decode() if steps else ""
         if (
-            (steps or url == b"/predict")
+            (self._id or url == b"/predict")
             and (self.cycle is None or self.cycle.response_complete)
             and parser.get_method() == b"POST"
             and parser.should_keep_alive()
-            and parser.get_http_version() == "1.1"
             and not self.flow.write_paused
             and (caller := self._routes.callers.get(lines := tuple(self._lines)) or self._routes.admit(lines))
+            and (not caller.may_be_http_1_0 or parser.get_http_version() == "1.1")
             and (not caller.held_bytes or self._body.reserve(caller.held_bytes))
         ):
             self._caller = caller
-            self._key = caller.owner + steps[1].decode() if steps else ""
-            self._count = self._routes.count_step if steps else self._routes.count_prediction
+            self._key = self._id and caller.owner + self._id
+            self._count = self._routes.count_step if self._id else self._routes.count_prediction
             self._start_s = perf_counter()
             self._exchange.response_complete = False
             self.cycle = self._running = self._exchange
@@ -303,7 +310,7 @@ class DirectHttp(HttpToolsProtocol):
         else:
             self._respond(200, head, pieces)
         finally:
-            self.tasks.discard(asyncio.current_task())
+            self.tasks.discard(asyncio.current_task(self.loop))
 
     def _refuse(self, error: Exception) -> None:
         problem = problems.problem_of(error)
