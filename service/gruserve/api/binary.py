@@ -21,10 +21,11 @@ from gruserve.sessions.steps import Outcome, Reply
 
 MEDIA_TYPE = "application/octet-stream"
 MAX_HEADER_BYTES = 2**16
-MAX_KEPT_IDS_BYTES = 2**13
+MAX_KEPT_CONTENTS_BYTES = 2**13
 STEP_HEAD = struct.Struct("<QQ")
 STREAM_HEAD = struct.Struct("<II")
-HEADER_SIZE = struct.Struct("<I")
+HEADER_SIZE = UINT32 = struct.Struct("<I")
+STREAM_PARTS = "count, size of the ids, step numbers, sizes, ids, steps"
 
 
 def step_reply(reply: Reply) -> bytes:
@@ -35,41 +36,46 @@ def read_stream_message(
     message: bytes, owner: str, max_steps: int
 ) -> tuple[list[str], tuple[int, ...], Sequence[bytes]]:
     """The key, number and binary message of each step."""
-    layout = "count, size of the ids, step numbers, sizes, ids, steps"
     count, ids_size = STREAM_HEAD.unpack_from(message) if len(message) >= STREAM_HEAD.size else (0, 0)
-    ids_start = STREAM_HEAD.size + 12 * count
-    start = ids_start + ids_size
+    sizes_start = STREAM_HEAD.size + 8 * count
+    start = sizes_start + 4 * count + ids_size
     if not count or start > len(message):
-        raise BadInput(f"a message of {len(message)} bytes can't hold the {count} steps that it states ({layout})")
+        raise BadInput(
+            f"a message of {len(message)} bytes can't hold the {count} steps that it states ({STREAM_PARTS})"
+        )
     if count > max_steps:
         raise TooLarge(f"{count} steps are more than the limit of {max_steps} in a message; send them in parts")
+    read = _read_contents if start - sizes_start <= MAX_KEPT_CONTENTS_BYTES else _read_contents.__wrapped__
+    keys, sizes, record = read(owner, message[sizes_start:start], count, len(message) - start)
     numbers = struct.unpack_from(f"<{count}q", message, STREAM_HEAD.size)
-    sizes = struct.unpack_from(f"<{count}I", message, STREAM_HEAD.size + 8 * count)
-    ids = message[ids_start:start]
-    if (id_count := ids.count(b"\n") + 1) != count or start + sum(sizes) != len(message):
-        found = f"has {id_count} ids and {len(message) - start} bytes of steps"
-        raise BadInput(f"the message states {count} steps of {sum(sizes)} bytes in all, but {found} ({layout})")
     if min(numbers) < UNNUMBERED:
         raise BadInput(f"a step's number must be from 0 up, or {UNNUMBERED} for none, but one is {min(numbers)}")
-    keys = (_keys if ids_size <= MAX_KEPT_IDS_BYTES else _keys.__wrapped__)(owner, ids)
-    if sizes[0] and sizes.count(sizes[0]) == count:
-        return keys, numbers, np.ndarray(count, f"V{sizes[0]}", message, start).tolist()
+    if record is not None:
+        return keys, numbers, np.ndarray(count, record, message, start).tolist()
     return keys, numbers, [message[start : (start := start + size)] for size in sizes]
 
 
 @lru_cache(64)
-def _keys(owner: str, ids: bytes) -> list[str]:
-    """A connection names the same sessions again and again, and a string that is kept has its hash."""
-    return (owner + ids.decode(errors="replace").replace("\n", "\n" + owner)).split("\n")
+def _read_contents(owner: str, contents: bytes, count: int, total: int) -> tuple[list[str], tuple[int, ...], Any]:
+    """The keys, the sizes, and a dtype of that size if all are alike. A connection sends these again and again."""
+    sizes, ids = struct.unpack_from(f"<{count}I", contents), contents[4 * count :]
+    if (id_count := ids.count(b"\n") + 1) != count or sum(sizes) != total:
+        found = f"has {id_count} ids and {total} bytes of steps"
+        raise BadInput(f"the message states {count} steps of {sum(sizes)} bytes in all, but {found} ({STREAM_PARTS})")
+    keys = (owner + ids.decode(errors="replace").replace("\n", "\n" + owner)).split("\n")
+    return keys, sizes, np.dtype((np.void, sizes[0])) if total and sizes.count(sizes[0]) == count else None
 
 
 def stream_reply(outcomes: Sequence[Outcome]) -> bytes:
-    head, statuses = STEP_HEAD.pack, [200] * len(outcomes)
+    head, count = STEP_HEAD.pack, len(outcomes)
+    statuses = bytearray(UINT32.pack(200) * count)
     bodies = [head(one.step, one.packing.frames) + one.outputs if type(one) is Reply else b"" for one in outcomes]
     for place, outcome in enumerate(() if all(bodies) else outcomes):
         if isinstance(outcome, Exception):
-            statuses[place], bodies[place] = problem_of(outcome)
-    return struct.pack(f"<{2 + 2 * len(bodies)}I", len(bodies), 0, *statuses, *map(len, bodies)) + b"".join(bodies)
+            status, bodies[place] = problem_of(outcome)
+            UINT32.pack_into(statuses, 4 * place, status)
+    sizes = struct.pack(f"<{count}I", *map(len, bodies))
+    return b"".join([STREAM_HEAD.pack(count, 0), statuses, sizes, *bodies])
 
 
 class Plan:
