@@ -147,7 +147,7 @@ def keras_rows() -> list[Row]:
         ("`/predict` with a binary body", BinaryPredictions, 32),
     ):
         exported = served("gruserve with Keras's export", *traffic, label="its ONNX export")
-        saved = served("gruserve", *traffic, label="its `.keras` file")
+        saved = served("gruserve with Keras's file", *traffic, label="its `.keras` file")
         rows.append(Row("export", f"Keras's export, converted: {title}", exported, saved, 1.1))
     ours, keras = (Measure(measures.conversion, (by,), 2).figure(by, "wall_ms") for by in ("gruserve", "Keras"))
     return [*rows, Row("convert", "Converting a Keras file", ours, keras, 1 / 5)]
