@@ -24,7 +24,7 @@ MAX_HEADER_BYTES = 2**16
 MAX_KEPT_CONTENTS_BYTES = 2**13
 STEP_HEAD = struct.Struct("<QQ")
 STREAM_HEAD = struct.Struct("<II")
-HEADER_SIZE = UINT32 = struct.Struct("<I")
+HEADER_SIZE = struct.Struct("<I")
 STREAM_PARTS = "count, size of the ids, step numbers, sizes, ids, steps"
 
 
@@ -67,15 +67,12 @@ def _read_contents(owner: str, contents: bytes, count: int, total: int) -> tuple
 
 
 def stream_reply(outcomes: Sequence[Outcome]) -> bytes:
-    head, count = STEP_HEAD.pack, len(outcomes)
-    statuses = bytearray(UINT32.pack(200) * count)
+    head, statuses = STEP_HEAD.pack, [200] * len(outcomes)
     bodies = [head(one.step, one.packing.frames) + one.outputs if type(one) is Reply else b"" for one in outcomes]
     for place, outcome in enumerate(() if all(bodies) else outcomes):
         if isinstance(outcome, Exception):
-            status, bodies[place] = problem_of(outcome)
-            UINT32.pack_into(statuses, 4 * place, status)
-    sizes = struct.pack(f"<{count}I", *map(len, bodies))
-    return b"".join([STREAM_HEAD.pack(count, 0), statuses, sizes, *bodies])
+            statuses[place], bodies[place] = problem_of(outcome)
+    return struct.pack(f"<{2 + 2 * len(bodies)}I", len(bodies), 0, *statuses, *map(len, bodies)) + b"".join(bodies)
 
 
 class Plan:

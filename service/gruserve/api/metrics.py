@@ -31,17 +31,16 @@ class Buckets:
         family.add_metric(labels, list(zip(bounds, accumulate(self._counts), strict=True)), self._sum)
 
 
-class Meter(Buckets):
-    """The requests of one route, by status and by duration. On a WebSocket, a request is a message."""
+class Meter:
+    """The requests of one route. On a WebSocket, a request is a message."""
 
     def __init__(self) -> None:
-        super().__init__(SECONDS)
         self.statuses: defaultdict[int, int] = defaultdict(int)
+        self.seconds = Buckets(SECONDS)
 
     def count(self, status: int, seconds: float) -> None:
         self.statuses[status] += 1
-        self._counts[bisect_left(SECONDS, seconds)] += 1
-        self._sum += seconds
+        self.seconds.observe(seconds)
 
 
 class Metrics(Collector):
@@ -65,7 +64,7 @@ class Metrics(Collector):
         requests = CounterMetricFamily("gruserve_requests", "Requests answered.", labels=["route", "status"])
         seconds = HistogramMetricFamily("gruserve_request_duration_seconds", "Latency of requests.", labels=["route"])
         for route, meter in self._meters.items():
-            meter.add_to(seconds, [route])
+            meter.seconds.add_to(seconds, [route])
             for status, count in meter.statuses.items():
                 requests.add_metric([route, str(status)], count)
         rows = HistogramMetricFamily("gruserve_batch_size", "Rows in each run of a model.")

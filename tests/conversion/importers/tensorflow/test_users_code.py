@@ -196,6 +196,7 @@ def test_a_config_cannot_reach_code_or_files(keras, class_name, config, tmp_path
     added = {"class_name": class_name, "config": config | {"name": "bad"}}
     entry["config"]["layers"].append(added | {"inbound_nodes": [entry["config"]["output_layers"][:1]]})
     entry["config"]["output_layers"] = [["bad", 0, 0]]
-    with pytest.raises(Refusal, match=r"'bad'.*(pure arithmetic|from outside|not part of Keras|given as a list)"):
+    reason = "given as a list" if class_name == "StringLookup" else "pure arithmetic|from outside|not part of Keras"
+    with pytest.raises(Refusal, match=f"'bad'.*({reason})"):
         convert_checkpoint(HDF5, tmp_path / "bundle", architecture=write_json(tmp_path / "a.json", entry))
     assert "Zen" not in capsys.readouterr().out
