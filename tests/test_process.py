@@ -54,9 +54,10 @@ def test_a_crash_is_told_with_its_last_words(child):
 
 
 def test_the_limit_on_cpu_time_does_not_count_waiting(child):
-    child.call(time.sleep, 0.5, cpu_s=0.2)
+    within_limits = "import time, gruserve.process as p\nwith p.limited(0.2, 2**32):\n    "
+    child.call(exec, within_limits + "time.sleep(0.5)")
     with pytest.raises(OutOfTime):
-        child.call(exec, "while True: pass", cpu_s=0.2)
+        child.call(exec, within_limits + "while True: pass")
 
 
 def test_the_timeout_ends_even_a_call_that_holds_the_interpreter(child):

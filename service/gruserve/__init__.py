@@ -15,6 +15,7 @@ from gruserve.errors import BadInput, GruserveError, NonFiniteResult, NotStreama
 if TYPE_CHECKING:
     from gruserve.api.app import create_app
     from gruserve.conversion.convert import Report, convert_checkpoint
+    from gruserve.conversion.live import export
     from gruserve.conversion.verify.checks import Check
     from gruserve.library import Model, Stream, load
     from gruserve.results import Result, State
@@ -37,6 +38,7 @@ __all__ = [
     "VersionMismatch",
     "convert_checkpoint",
     "create_app",
+    "export",
     "load",
 ]
 
@@ -44,6 +46,7 @@ __all__ = [
 _HOMES = {
     "api.app": ("create_app",),
     "conversion.convert": ("Report", "convert_checkpoint"),
+    "conversion.live": ("export",),
     "library": ("Model", "Stream", "load"),
     "conversion.verify.checks": ("Check",),
     "results": ("Result", "State"),

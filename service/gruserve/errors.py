@@ -26,6 +26,10 @@ class Unsupported(Refusal):
     """A layer, or a way of calling it, that has no op of ours."""
 
 
+class Incomplete(Refusal):
+    """A sound checkpoint that needs code or an extra. Its details, if any, are what `inspect` can tell without."""
+
+
 class NotOnnx(Refusal):
     """A traced layer that ONNX can't express. Its model can still become a SavedModel."""
 

@@ -14,8 +14,8 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar
 
@@ -27,6 +27,7 @@ MAX_CAUSE_CHARACTERS = 600
 _OUT_OF_CPU_TIME = 87
 
 _is_child = False
+_cpu_deadline_s = math.inf
 
 
 class ChildFailed(Exception):
@@ -83,7 +84,6 @@ class Child:
         *arguments: Any,
         payload: Sequence[bytes] | None = None,
         timeout_s: float | None = None,
-        cpu_s: float = math.inf,
     ) -> T:
         """`function(*arguments)`, all picklable. A GruserveError crosses as itself, and anything else as ChildFailed.
 
@@ -94,7 +94,7 @@ class Child:
             timer.start()
         try:
             size = None if payload is None else sum(map(len, payload))
-            pickle.dump((function, arguments, size, cpu_s), self._orders, pickle.HIGHEST_PROTOCOL)
+            pickle.dump((function, arguments, size), self._orders, pickle.HIGHEST_PROTOCOL)
             self._orders.writelines(payload or ())
             self._orders.flush()
             result: T
@@ -140,6 +140,26 @@ class Child:
             self._last_line.extend(filter(bytes.strip, printed))
 
 
+@contextmanager
+def limited(cpu_s: float, memory_bytes: int) -> Iterator[None]:
+    """In a child: it ends if the block takes more CPU time, and on Linux it is refused more memory."""
+    global _cpu_deadline_s
+    with ExitStack() as undo:
+        if _is_child and sys.platform == "linux":
+            import resource
+
+            with suppress(ValueError, OSError):
+                before = resource.getrlimit(resource.RLIMIT_DATA)
+                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+                resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, before[1]))
+                undo.callback(resource.setrlimit, resource.RLIMIT_DATA, before)
+        _cpu_deadline_s = time.process_time() + cpu_s
+        try:
+            yield
+        finally:
+            _cpu_deadline_s = math.inf
+
+
 def _import_path() -> str:
     """Ours, less the folders that Python adds unasked: the working directory and the script's may hold models."""
 
@@ -164,18 +184,17 @@ def _serve() -> None:
     orders, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDWR), 0)
     os.dup2(0, 1)
-    parent, cpu_deadline_s = os.getppid(), math.inf
+    parent = os.getppid()
 
     def watch() -> None:
         """An orphan's status is read by nobody."""
-        while time.process_time() < cpu_deadline_s and os.getppid() == parent:
+        while time.process_time() < _cpu_deadline_s and os.getppid() == parent:
             time.sleep(0.1)
         os._exit(_OUT_OF_CPU_TIME)
 
     threading.Thread(target=watch, daemon=True).start()
     while orders.peek():
-        function, arguments, size, cpu_s = pickle.load(orders)
-        cpu_deadline_s = time.process_time() + cpu_s
+        function, arguments, size = pickle.load(orders)
         reply: tuple[Exception | None, Any]
         try:
             reply = None, function(*arguments, *([] if size is None else [orders.read(size)]))
@@ -184,7 +203,6 @@ def _serve() -> None:
         except Exception as error:
             kind, text = type(error).__name__, _one_line(str(error))
             reply = ChildFailed(f"failed ({kind}: {text})", kind, text), None
-        cpu_deadline_s = math.inf
         pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
         replies.flush()
         del arguments, reply

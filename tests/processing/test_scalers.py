@@ -14,7 +14,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, QuantileTransformer, RobustScaler, StandardScaler
 
 from gruserve.errors import BadInput, Refusal
-from gruserve.processing.pickles import MAX_BYTES, Unreadable
+from gruserve.checkpoints.pickles import MAX_BYTES, Unreadable
 from gruserve.processing.scalers import from_sklearn
 from tests.processing.building import processing, processor, signature
 

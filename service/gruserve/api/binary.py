@@ -115,7 +115,7 @@ def read_tensors(header: dict[str, Any], body: bytes, start: int, codec: Codec) 
         if field == "inputs" or header.get(field) is not None:
             shapes = codec.by_name(role, tensors, header.get(field))
             document[field] = arrays = {}
-            for tensor in tensors:
+            for tensor in (tensor for tensor in tensors if tensor.name in shapes):
                 arrays[tensor.name] = array = _view(role, tensor, shapes[tensor.name], body, start)
                 start += array.nbytes
     if start != len(body):

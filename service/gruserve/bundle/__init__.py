@@ -57,6 +57,9 @@ class Tensor(Record, frozen=True):
     vocabulary: every value must be a whole number in [0, vocabulary).
     frame_axis: where frames run in an input whose length the model fixes, so that it has no time axis.
     added_axes: those that a source of one frame a call lacks. A request without them is one frame, and so is its reply.
+    counts: the input of whose frames this one gives the real number in each row. Left out, it stands for all of them.
+    cuts: whether the source drops the frames behind the longest such row, as a request then must.
+    squeezed: whether a prediction for one row lacks this output's batch axis, as the source's does.
     """
 
     name: str
@@ -68,6 +71,9 @@ class Tensor(Record, frozen=True):
     frame_axis: int | None = None
     pace: Pace | None = None
     added_axes: tuple[int, ...] = ()
+    counts: str | None = None
+    cuts: bool = False
+    squeezed: bool = False
 
     @property
     def batch_axis(self) -> int | None:

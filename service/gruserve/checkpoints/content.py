@@ -27,6 +27,7 @@ class Kind(Enum):
     TFLITE = "a TensorFlow Lite model"
     ONNX = "an ONNX model"
     TORCH = "a PyTorch checkpoint"
+    TORCH_EXPORT = "a torch.export archive"
     SAFETENSORS = "a safetensors file"
 
     EMPTY = "empty"
@@ -55,7 +56,7 @@ CHECKPOINTS = frozenset(
     {
         *(Kind.HDF5, Kind.KERAS_ZIP, Kind.KERAS_FOLDER, Kind.KERAS_SHARDS),
         *(Kind.SAVED_MODEL, Kind.TF_CHECKPOINT, Kind.FROZEN_GRAPH, Kind.TFLITE),
-        *(Kind.ONNX, Kind.TORCH, Kind.SAFETENSORS),
+        *(Kind.ONNX, Kind.TORCH, Kind.TORCH_EXPORT, Kind.SAFETENSORS),
     }
 )
 
@@ -64,6 +65,7 @@ _MAGIC = [
     for pattern, kind in [
         (rb"version https://(git-lfs|hawser)", Kind.LFS_POINTER),
         (rb"....TFL3", Kind.TFLITE),
+        (rb"L119547037146038801333356L\n", Kind.TORCH),
         (rb"\x93NUMPY", Kind.NUMPY),
         (rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|II\*\x00|MM\x00\*|BM....\x00{4}", Kind.IMAGE),
         (rb"RIFF|fLaC|OggS|ID3[\x02-\x04]|....ftyp", Kind.AUDIO),
@@ -130,6 +132,8 @@ def _kind_of_zip(path: Path) -> Kind:
         return Kind.KERAS_ZIP
     if any(name.rpartition("/")[2] == "data.pkl" for name in names):
         return Kind.TORCH
+    if any(name.rpartition("/")[2] in ("archive_format", "serialized_exported_program.json") for name in names):
+        return Kind.TORCH_EXPORT
     return Kind.NUMPY if names and all(name.endswith(".npy") for name in names) else Kind.ZIP
 
 

@@ -33,6 +33,7 @@ def find_models(path: Path) -> dict[str, Path]:
     named: defaultdict[str, list[Path]] = defaultdict(list)
     for name, checkpoint in _models_in(path, MAX_DEPTH):
         named[name].append(checkpoint)
+    named.update({name: _originals(rivals) for name, rivals in named.items()})
     return {
         name if len(rivals) == 1 else "-".join(checkpoint.relative_to(path).parts): checkpoint
         for name, rivals in sorted(named.items())
@@ -52,7 +53,7 @@ def checkpoints_in(folder: Path) -> list[Path]:
         return [folder]
     if latest := _latest_tf_checkpoint(folder):
         return [latest]
-    return [checkpoint for _, checkpoint in _models_in(folder, MAX_DEPTH)]
+    return _originals([checkpoint for _, checkpoint in _models_in(folder, MAX_DEPTH)])
 
 
 def files_of(checkpoint: Path) -> list[Path]:
@@ -108,8 +109,14 @@ def _models_in(folder: Path, depth: int) -> list[tuple[str, Path]]:
             found.append((entry.name, latest))
         elif depth > 1:
             inner = _models_in(entry, depth - 1)
-            found.extend([(entry.name, inner[0][1])] if len(inner) == 1 else inner)
+            originals = _originals([checkpoint for _, checkpoint in inner])
+            found.extend([(entry.name, originals[0])] if len(originals) == 1 else inner)
     return found
+
+
+def _originals(rivals: list[Path]) -> list[Path]:
+    """A `.pt2` beside another checkpoint is taken for its export, and changes no model's name."""
+    return [each for each in rivals if len(rivals) == 1 or _kind(each) is not Kind.TORCH_EXPORT] or rivals
 
 
 def _is_model_file(file: Path) -> bool:

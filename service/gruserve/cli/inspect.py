@@ -9,6 +9,7 @@ from typing import Any
 from gruserve.bundle import Layer, Manifest, is_bundle, open_bundle
 from gruserve.cli.options import add_reading_options, reading_options
 from gruserve.conversion.convert import convert_checkpoint
+from gruserve.errors import Incomplete
 from gruserve.processing.processor import Processor
 
 
@@ -21,9 +22,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.source
-        if not is_bundle(folder):
-            folder = convert_checkpoint(folder, Path(scratch, "bundle"), **reading_options(arguments)).folder
-        facts = _facts(open_bundle(folder).manifest)
+        try:
+            if not is_bundle(folder):
+                folder = convert_checkpoint(folder, Path(scratch, "bundle"), **reading_options(arguments)).folder
+            facts = _facts(open_bundle(folder).manifest)
+        except Incomplete as missing:
+            if not missing.details:
+                raise
+            facts = missing.details | {"needs": str(missing)}
     print(json.dumps(facts, indent=2) if arguments.json else _as_text(facts))
 
 
@@ -51,15 +57,15 @@ def _facts(manifest: Manifest) -> dict[str, Any]:
 
 
 def _as_text(facts: dict[str, Any]) -> str:
-    lines = [
-        f"format:   {facts['format']}, saved with {facts['saved_with']}",
-        f"version:  {facts['version']}",
-        f"weights:  {facts['weights']:,}",
-        f"streams:  {'yes' if facts['streams'] else 'no: ' + facts['why_not_streaming']}",
-    ]
-    for group in ("inputs", "outputs", "state"):
+    lines = [f"format:   {facts['format']}, saved with {facts['saved_with']}", f"weights:  {facts['weights']:,}"]
+    if "needs" not in facts:
+        lines.insert(1, f"version:  {facts['version']}")
+        lines.append(f"streams:  {'yes' if facts['streams'] else 'no: ' + facts['why_not_streaming']}")
+    for group in ("tensors",) if "needs" in facts else ("inputs", "outputs", "state"):
         rows = [(t["name"], t["dtype"], f"[{', '.join(map(str, t['shape']))}]") for t in facts[group]]
         lines += _table(group, rows)
+    if "needs" in facts:
+        return "\n".join([*lines, facts["needs"]])
     lines += _table("layers", [(layer["name"], layer["kind"], _cudnn(layer)) for layer in facts["layers"]])
     return "\n".join(lines + [f"warning: {warning}" for warning in facts["warnings"]])
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -27,7 +27,7 @@ from gruserve.conversion.frameworks import Framework, require, require_installed
 from gruserve.conversion.graph.core import Graph
 from gruserve.conversion.graph.program import Program
 from gruserve.conversion.importers.detect import import_checkpoint
-from gruserve.conversion.importers.request import Request
+from gruserve.conversion.importers.request import Imported, Request
 from gruserve.conversion.importers.state_pairs import likely_flags
 from gruserve.conversion.importers.tensorflow.fallback import saved_model_fallback
 from gruserve.conversion.keras_program import keras_program
@@ -70,11 +70,7 @@ def convert_checkpoint(
     The arguments are those of `gruserve convert`, and win over a `model.toml` beside the checkpoint.
     """
     source, output = Path(source), Path(output)
-    for name in formats:
-        if name not in FORMATS:
-            raise Refusal(f"{name!r} is not a format; choose from {', '.join(FORMATS)}")
-        if name != "onnx":
-            require_installed(Framework.TENSORFLOW, f"--format {name}")
+    check_format_names(formats)
     if is_bundle(source):
         raise Refusal(f"{source} is a bundle already; give the checkpoint that it was made from")
     toml = read_model_toml(source, allow_code=allow_code)
@@ -85,8 +81,16 @@ def convert_checkpoint(
     request = Request(source, file, function, code, *cuts, tuple(state_pairs or table.state.items()))
     named = [*filter(None, [file, code]), *processing_files(source)]
     with staged(output, source, named) as (folder, notes):
-        manifest, checks = run_with_frameworks(partial(_write_bundle, request, toml, tuple(formats), folder))
+        manifest, checks = run_with_frameworks(partial(write_bundle, request, toml, tuple(formats), folder))
     return Report(output, manifest.version, tuple(checks), (*manifest.warnings, *notes))
+
+
+def check_format_names(formats: Sequence[str]) -> None:
+    for name in formats:
+        if name not in FORMATS:
+            raise Refusal(f"{name!r} is not a format; choose from {', '.join(FORMATS)}")
+        if name != "onnx":
+            require_installed(Framework.TENSORFLOW, f"--format {name}")
 
 
 def _listed(names: str | tuple[str, ...]) -> tuple[str, ...]:
@@ -104,10 +108,14 @@ def _split_architecture(given: StrPath | None) -> tuple[Path | None, str | None]
     return Path(given), None
 
 
-def _write_bundle(
-    request: Request, toml: ModelToml, formats: tuple[str, ...], folder: Path
+def write_bundle(
+    request: Request,
+    toml: ModelToml,
+    formats: tuple[str, ...],
+    folder: Path,
+    importer: Callable[[Request], Imported] = import_checkpoint,
 ) -> tuple[Manifest, list[Check]]:
-    imported = import_checkpoint(request)
+    imported = importer(request)
     model, keras = imported.model, None
     if isinstance(model, Program):
         program = model

@@ -5,16 +5,19 @@ Code that needs one calls `require` before importing it. Outside a worker for th
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import Enum
 from importlib.util import find_spec
 from typing import TypeVar
 
-from gruserve.errors import Refusal
+from gruserve.errors import Incomplete, Refusal
 from gruserve.process import Child, ChildFailed
 
 T = TypeVar("T")
 WORKER_VARIABLE = "_GRUSERVE_FRAMEWORK"
+_callers_own: ContextVar[str] = ContextVar("framework", default="")
 
 
 class Framework(Enum):
@@ -31,7 +34,7 @@ class Framework(Enum):
 
     @property
     def modules(self) -> tuple[str, ...]:
-        return ("torch", "safetensors") if self is Framework.TORCH else ("tensorflow", "keras", "tf_keras", "tf2onnx")
+        return ("torch",) if self is Framework.TORCH else ("tensorflow", "keras", "tf_keras", "tf2onnx")
 
     @property
     def environment(self) -> dict[str, str]:
@@ -43,7 +46,7 @@ class Framework(Enum):
             "TF_CPP_MIN_LOG_LEVEL": "3",
             "TF_ENABLE_ONEDNN_OPTS": "0",
             "PYTHONDONTWRITEBYTECODE": "1",
-        }
+        } | ({"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"} if self is Framework.TORCH else {})
 
 
 class NeedsFramework(BaseException):
@@ -52,7 +55,7 @@ class NeedsFramework(BaseException):
 
 def require_installed(framework: Framework, purpose: str) -> None:
     if not all(find_spec(module) for module in framework.modules):
-        raise Refusal(
+        raise Incomplete(
             f"{purpose} needs the {framework.extra} extra; "
             f'in a checkout of gruserve, run: pip install ".[{framework.extra}]"'
         )
@@ -61,9 +64,19 @@ def require_installed(framework: Framework, purpose: str) -> None:
 def require(framework: Framework, purpose: str) -> None:
     """`purpose` starts the sentence of a refusal, such as "reading a SavedModel"."""
     require_installed(framework, purpose)
-    current = os.environ.get(WORKER_VARIABLE)
+    current = _callers_own.get() or os.environ.get(WORKER_VARIABLE)
     if current != framework.value and not (framework is Framework.TENSORFLOW and current):
         raise NeedsFramework(framework)
+
+
+@contextmanager
+def in_this_process(framework: Framework) -> Iterator[None]:
+    """For a caller that has imported the framework itself."""
+    token = _callers_own.set(framework.value)
+    try:
+        yield
+    finally:
+        _callers_own.reset(token)
 
 
 def run_with_frameworks(task: Callable[[], T]) -> T:

@@ -34,6 +34,8 @@ class Codec:
         self.takes_only_floats = not processor.texts and all(
             tensor.dtype.startswith("float") for tensor in signature.inputs + signature.state
         )
+        self._lengths = [tensor for tensor in signature.inputs if tensor.counts]
+        self._squeezed = [tensor for tensor in signature.outputs if tensor.squeezed]
         self._widened = [tensor for tensor in signature.inputs if tensor.added_axes]
         self._batches = signature.batches
         self._axes = [(t, t.batch_axis, t.time_axis, frame_axis(t)) for t in signature.inputs]
@@ -50,7 +52,9 @@ class Codec:
             raise NotStreamable(f"the model can't carry state: {self.signature.why_not_streaming}; {way_out}")
 
     def by_name(self, role: str, tensors: Sequence[Tensor], values: Any, hint: str = "") -> Mapping[str, Any]:
-        """Checks that `values` has exactly these tensors. A lone input may come bare."""
+        """Checks that `values` has exactly these tensors. A lone input may come bare, and lengths may be left out."""
+        if self._lengths:
+            tensors = [t for t in tensors if not t.counts or (isinstance(values, dict) and t.name in values)]
         if values is None:
             values = {}
         elif role == "input" and len(tensors) == 1 and self._is_bare(tensors[0].name, values):
@@ -85,6 +89,30 @@ class Codec:
     def read_unbatched(self, reader: TensorReader, value: Any) -> Array:
         return self._scale(reader, self._decode(reader.tensor.name, value, False))
 
+    def check_lengths(self, arrays: Mapping[str, Array], whole: bool) -> dict[str, Array]:
+        """With any lengths that were left out, which stand for all frames however many there will be.
+
+        whole: no more frames will come, so that a length past them is a mistake.
+        """
+        found = dict(arrays)
+        for tensor in self._lengths:
+            counted = next(each for each in self.signature.inputs if each.name == tensor.counts)
+            shape = found[counted.name].shape if counted.name in found else None
+            if (lengths := found.get(tensor.name)) is None:
+                rows = shape[counted.batch_axis or 0] if shape else ()
+                found[tensor.name] = np.full(rows, np.iinfo(tensor.dtype).max, tensor.dtype)
+                continue
+            frames = shape[counted.time_axis or 0] if shape and whole else None
+            if lengths.min() < 1 or (frames and lengths.max() > frames):
+                expected = f"from 1 to the {frames} frames of {counted.name!r}" if frames else "of at least 1"
+                raise BadInput(
+                    f"input {tensor.name!r} must hold lengths {expected}, or be left out", tensor=tensor.name
+                )
+            for each in self.signature.inputs if frames and tensor.cuts else ():
+                if each.time_axis is not None and each.clock == counted.clock:
+                    found[each.name] = found[each.name].take(range(lengths.max()), each.time_axis)
+        return found
+
     def read_state(self, values: Any, *, batched: bool) -> dict[str, Array]:
         values = self.by_name("state", self.signature.state, values)
         state = {t.name: self._readers[t.name, batched].read(values[t.name]) for t in self.signature.state}
@@ -99,12 +127,14 @@ class Codec:
             self.require_streaming("send the whole sequence, without state or return_state")
         sent = self.by_name("input", self.signature.inputs, inputs)
         values = self.with_frames(sent, batched=True)
-        tensors = {tensor.name: self._read_rows(tensor, values[tensor.name]) for tensor in self.signature.inputs}
+        tensors = {t.name: self._read_rows(t, values[t.name]) for t in self.signature.inputs if t.name in values}
         given = None if state is None else self.read_state(state, batched=True)
         rows = self._count_rows(tensors, given or {})
         found = []
         for feeds, places in self._group(tensors):
             count = rows if places is None else len(places)
+            if self._lengths:
+                feeds = self.check_lengths(feeds, whole=given is None and not continues)
             frames = self._count_frames(feeds, whole=given is None and not continues)
             if given is None:
                 feeds |= self._zeros if count == 1 else {t.name: _zeros(t, count) for t in self.signature.state}
@@ -166,6 +196,8 @@ class Codec:
         for tensor in self.signature.outputs if batches[0].as_one_call else ():
             array = np.asarray(gathered.outputs[tensor.name])
             gathered.outputs[tensor.name] = array.squeeze(tuple(a for a in tensor.added_axes if array.shape[a] == 1))
+        for tensor in self._squeezed if len(batches) == batches[0].rows == 1 else ():
+            gathered.outputs[tensor.name] = np.squeeze(gathered.outputs[tensor.name], tensor.batch_axis)
         return gathered
 
     def labels(self, outputs: Mapping[str, Rows]) -> dict[str, Any]:
@@ -214,7 +246,7 @@ class Codec:
     def _count_rows(self, tensors: Mapping[str, Rows], state: Mapping[str, Array]) -> int:
         counts = {name: len(array) for name, array in state.items()}
         for tensor, axis, _, _ in self._axes:
-            if axis is not None:
+            if axis is not None and tensor.name in tensors:
                 rows = tensors[tensor.name]
                 counts[tensor.name] = len(rows) if isinstance(rows, list) else rows.shape[axis]
         if len(set(counts.values())) > 1:
@@ -227,7 +259,7 @@ class Codec:
         dense = {name: rows for name, rows in tensors.items() if not isinstance(rows, list)}
         if len(dense) == len(tensors):
             return [(dense, None)]
-        columns = {tensor: rows_of(tensor, tensors[tensor.name]) for tensor in self.signature.inputs}
+        columns = {t: rows_of(t, tensors[t.name]) for t in self.signature.inputs if t.name in tensors}
         groups: dict[tuple[tuple[int, ...], ...], list[int]] = {}
         for place, row in enumerate(zip(*columns.values(), strict=True)):
             groups.setdefault(tuple(array.shape for array in row), []).append(place)

@@ -29,7 +29,7 @@ from gruserve.processing.model_toml import (
     closest,
     decode_text,
 )
-from gruserve.processing.pickles import Unreadable
+from gruserve.checkpoints.pickles import Unreadable
 from gruserve.processing.scalers import Fitted, affine, from_range, from_sklearn
 from gruserve.processing.text import keras_tokenizer
 

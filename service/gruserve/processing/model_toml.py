@@ -97,6 +97,7 @@ class ModelToml:
 
     convert: its files have absolute paths.
     is_blank: the file is there, but sets nothing.
+    title: what messages call it, if not by its path.
     """
 
     path: Path = Path(FILE_NAME)
@@ -105,9 +106,10 @@ class ModelToml:
     inputs: dict[str | None, InputTable] = field(default_factory=dict)
     outputs: dict[str | None, OutputTable] = field(default_factory=dict)
     is_blank: bool = False
+    title: str = ""
 
     def mistake(self, key: str, problem: str) -> Refusal:
-        return Refusal(f"{self.path}: {key}: {problem}")
+        return Refusal(f"{self.title or self.path}: {key}: {problem}")
 
     def locate(self, key: str, name: str) -> Path:
         file = _beside(self.path, name)
@@ -132,13 +134,18 @@ def read_model_toml(checkpoint: Path, *, allow_code: bool = False) -> ModelToml:
         toml, parsed = ModelToml(path), _parse(path)
         document = _table(toml, "", parsed, _Document)
         if _is_for(checkpoint, path, document.checkpoint):
-            inputs = _by_tensor(toml, "input", document.input, document.inputs, InputTable)
-            outputs = _by_tensor(toml, "output", document.output, document.outputs, OutputTable)
-            convert, is_blank = _located(toml, document.convert, allow_code), not _sets_anything(parsed)
-            return ModelToml(path, convert, _window(toml, document.window), inputs, outputs, is_blank)
+            return from_document(toml, parsed, allow_code)
         if not any(_is_for(other, path, document.checkpoint) for other in path.parent.iterdir() if other != path):
             raise toml.mistake("checkpoint", f"{document.checkpoint!r} matches nothing in this folder")
     return ModelToml()
+
+
+def from_document(toml: ModelToml, parsed: dict[str, Any], allow_code: bool = False) -> ModelToml:
+    document = _table(toml, "", parsed, _Document)
+    inputs = _by_tensor(toml, "input", document.input, document.inputs, InputTable)
+    outputs = _by_tensor(toml, "output", document.output, document.outputs, OutputTable)
+    convert, is_blank = _located(toml, document.convert, allow_code), not _sets_anything(parsed)
+    return ModelToml(toml.path, convert, _window(toml, document.window), inputs, outputs, is_blank, toml.title)
 
 
 def processing_files(checkpoint: Path) -> list[Path]:

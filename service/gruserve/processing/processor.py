@@ -48,6 +48,8 @@ class Processor:
             entry["scaler"] = {"center": list(spec.scaler.center), "spread": list(spec.scaler.spread)}
         if gives and gives.labels:
             entry["labels"] = list(gives.labels)
+        if tensor.counts:
+            entry["optional"] = True
         if tensor.name in self.texts:
             entry["text"] = True
         if tensor.name in self.lookups:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gruserve.bundle.processing import Scaler
-from gruserve.processing.pickles import PickledObject, Unreadable, flat_values, read_pickle
+from gruserve.checkpoints.pickles import PickledObject, Unreadable, flat_values, read_pickle
 
 KINDS = ("StandardScaler", "MinMaxScaler", "MaxAbsScaler", "RobustScaler")
 _CLASSES = {f"sklearn.preprocessing.{module}.{kind}" for module in ("data", "_data") for kind in KINDS}

@@ -60,7 +60,8 @@ class Layout:
     def read_start(self, inputs: Any, state: Any = None) -> tuple[bytes, bytes]:
         """The inputs that are given once, and the first state."""
         hint = "; inputs with a time axis come with each step, and the others at creation"
-        packing, data = self.given.pack(self._read(self.codec.by_name("input", self.given.tensors, inputs, hint)))
+        given = self._read(self.codec.by_name("input", self.given.tensors, inputs, hint))
+        packing, data = self.given.pack(self.codec.check_lengths(given, whole=False))
         return packing.tag + data, self.zero_state if state is None else self.read_state(state)
 
     def read(self, inputs: Any, session: Session) -> tuple[Packing, bytes]:

@@ -98,7 +98,8 @@ def _columns(instances: list[Any], codec: Codec) -> dict[str, Any]:
             rows.append(_by_name(instance, codec))
         except BadInput as error:
             raise BadInput(f"in instance {len(rows)}, {error}", **error.details) from None
-    return {tensor.name: [row[tensor.name] for row in rows] for tensor in tensors}
+    names = {name for row in rows for name in row} or [tensor.name for tensor in tensors]
+    return {name: [row.get(name) for row in rows] for name in names}
 
 
 def _by_name(values: Any, codec: Codec) -> dict[str, Any]:

@@ -76,10 +76,10 @@ class Lowering(Builder):
         stem = name = re.sub(r"\W+", "_", f"{owner}_{role}", flags=re.ASCII).lstrip("_")
         if role in ("h", "c") and self.state_names.get(owner):
             stem = name = self.state_names[owner].pop(0)
-        while {name, next_name(name)} & self._taken:
+        while {name, next_name(name)} & self.taken:
             self._uses[stem] += 1
             name = f"{stem}_{self._uses[stem] + 1}"
-        self._taken |= {name, next_name(name)}
+        self.taken |= {name, next_name(name)}
         self.states.append(Tensor(name, dtype, ("batch", *sizes)))  # type: ignore[arg-type]
         return name
 

@@ -60,13 +60,21 @@ def import_checkpoint(request: Request) -> Imported:
             from gruserve.conversion.importers.onnx.importer import import_onnx
 
             return import_onnx(request)
-        case Kind.TORCH | Kind.SAFETENSORS:
+        case _ if kind in (Kind.TORCH, Kind.TORCH_EXPORT, Kind.SAFETENSORS) or _is_pickled_torch(source, kind):
             from gruserve.conversion.importers.torch.importer import import_torch
 
             return import_torch(request)
         case Kind.MISSING:
             raise Refusal(f"{source} does not exist; {_FORMATS}")
     raise Refusal(f"{source} is {kind.value}, not a checkpoint that can be read; {_WAYS_OUT.get(kind, _FORMATS)}")
+
+
+def _is_pickled_torch(source: Path, kind: Kind) -> bool:
+    """Made by pickle.dump, not torch.save. Such files are read only when named, and are not looked for in folders."""
+    if kind is not Kind.PICKLE:
+        return False
+    with source.open("rb") as stream:
+        return b"_rebuild_tensor" in stream.read(2**20)
 
 
 def _locate(source: Path) -> Path:

@@ -12,20 +12,24 @@ from gruserve.errors import GruserveError, Refusal
 
 
 @contextmanager
-def blamed_on(what: str) -> Iterator[None]:
+def blamed_on(what: str, unless: type[Exception] = GruserveError) -> Iterator[None]:
     """Turns a failure of the user's code into a refusal that starts with `what`."""
     try:
         yield
-    except GruserveError:
+    except (GruserveError, unless):
         raise
     except (Exception, SystemExit) as error:
         raise Refusal(f"{what} failed with {type(error).__name__}: {error}") from error
 
 
+def module_name(file: Path) -> str:
+    return f"gruserve_user_{sha256(bytes(file.absolute())).hexdigest()[:12]}"
+
+
 def load_module(file: Path) -> ModuleType:
     """Runs `file` once. It may import its neighbours, and nothing is written beside it."""
     file = file.absolute()
-    name = f"gruserve_user_{sha256(bytes(file)).hexdigest()[:12]}"
+    name = module_name(file)
     if name in sys.modules:
         return sys.modules[name]
     if not file.is_file():

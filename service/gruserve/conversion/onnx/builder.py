@@ -18,7 +18,7 @@ class Builder:
     def __init__(self, graph: GraphProto, opset: int, taken: set[str]) -> None:
         self.graph = graph
         self.opset = opset
-        self._taken = taken
+        self.taken = taken
         self._numbers = count(len(taken))
 
     @staticmethod
@@ -37,9 +37,9 @@ class Builder:
 
     def name(self, stem: str) -> str:
         name = stem
-        while name in self._taken:
+        while name in self.taken:
             name = f"{stem}_{next(self._numbers)}"
-        self._taken.add(name)
+        self.taken.add(name)
         return name
 
     def fresh(self, hint: str) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 from onnx import GraphProto, NodeProto
 
 from gruserve.conversion.graph.core import StreamingOp
-from gruserve.conversion.graph.frames import progress, with_history
+from gruserve.conversion.graph.frames import progress, require_frames_second, with_history
 from gruserve.conversion.graph.lowering import Lowering, Wire
 from gruserve.conversion.graph.shapes import BATCH, Length, TensorType, windowed
 from gruserve.conversion.onnx import edit
@@ -113,6 +113,33 @@ class FrameCount(StreamingOp):
         return [b.cast(b.op("Reshape", count, shape), like.type.dtype)]
 
 
+class FramesLeft(StreamingOp):
+    """Each row's length, less the frames of its earlier steps."""
+
+    length: Length
+
+    def lower(self, b: Lowering, lengths: Wire) -> list[str]:
+        shape = b.ints(*(-1 if dim is BATCH else 1 for dim in lengths.type.shape))
+        return [b.op("Sub", lengths.name, b.op("Reshape", progress(b, self.length).before, shape))]
+
+
+class Chosen(StreamingOp):
+    """From x [batch, time, ...], the elements at `places` [batch, 1, ...], which count from the start of the stream."""
+
+    def infer(self, x: TensorType, places: TensorType) -> list[TensorType]:
+        return [x.with_dim(1, 1)]
+
+    def lower(self, b: Lowering, x: Wire, places: Wire) -> list[str]:
+        require_frames_second(x)
+        assert isinstance(length := x.type.shape[1], Length)
+        frames, held = progress(b, length), b.state("chosen", x.type.dtype, (1, *x.type.shape[2:]))
+        before, count = (b.unsqueeze(each, *range(2, x.type.rank)) for each in (frames.before, frames.count))
+        index = b.op("Sub", b.cast(places.name, np.int64), before)
+        arrives = b.op("And", b.op("GreaterOrEqual", index, b.ints(0)), b.op("Less", index, count))
+        found = b.op("GatherElements", x.name, b.op("Where", arrives, index, b.ints(0)), axis=1)
+        return [b.carry(held, b.where(arrives, found, held, x.type.dtype))]
+
+
 class Started(StreamingOp):
     """Whether each row has had a step."""
 
@@ -147,11 +174,13 @@ class RecurrentNode(Island):
     A last result that nothing reads has frames, so that a summary is refused as a start even if none are stacked.
 
     bands: how many of the node's rows belong to one of the batch, as when it runs once for each frequency.
+    has_lengths: whether its `sequence_lens` tell how many frames of the stream count.
     """
 
     length: Length
     carried: tuple[Carried, ...]
     bands: int
+    has_lengths: bool = False
 
     def lower(self, b: Lowering, *operands: Wire) -> list[str]:
         node = self._placed(b, operands, self.node.name)
@@ -163,9 +192,12 @@ class RecurrentNode(Island):
                 state = b.where(started, state, start, each.dtype)
             edit.set_slot(node.input, each.taken, b.op("Reshape", state, b.ints(*each.inner)))
         results = list(node.output)
-        if not self.length.is_whole:
+        if self.has_lengths or not self.length.is_whole:
             frames = progress(b, self.length)
             counts = b.op("Expand", b.op("Min", frames.count, frames.size), b.ints(1, self.bands))
+            if self.has_lengths:
+                lengths = b.op("Reshape", b.cast(node.input[4], np.int64), b.ints(-1, self.bands))
+                counts = b.op("Min", counts, b.op("Max", b.op("Sub", lengths, frames.before), b.ints(0)))
             counts = b.op("Reshape", counts, b.ints(-1))
             if node.op_type in edit.FUSED:
                 self._run_for(b, node, counts, results)
@@ -181,6 +213,8 @@ class RecurrentNode(Island):
         has_frames = b.unsqueeze(b.cast(counts, bool), 0, 2)
         for each in self.carried:
             results[each.given] = b.op("Where", has_frames, results[each.given], node.input[each.taken])
+        if self.has_lengths and results[0]:
+            results[0] = b.op("Where", has_frames, results[0], b.constant(0, self.carried[0].dtype))
 
     def _skip_padding(self, b: Lowering, node: NodeProto, counts: str, size: str) -> None:
         body, is_loop = b.at(edit.subgraphs(node)[0]), node.op_type == "Loop"

@@ -44,10 +44,12 @@ class Flow:
     """data: the tensors that depend on the inputs' values. sized: those that depend on the inputs at all.
 
     live: the tensors whose values, not only whose shapes, reach an output.
+    carried: the inputs that are state.
     """
 
     graph: GraphProto
     trace: Trace
+    carried: frozenset[str] = frozenset()
     tracks: dict[str, Tracks] = field(default_factory=dict)
     recurrences: list[tuple[NodeProto, Recurrence]] = field(default_factory=list)
     uses: list[tuple[NodeProto, Place, Use]] = field(default_factory=list)

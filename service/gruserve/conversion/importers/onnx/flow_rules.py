@@ -82,8 +82,8 @@ class NodeRun:
         return (Factor(self.after[axis], roots[0], Place(self.output, axis)),) if roots else ()
 
 
-def follow(graph: GraphProto, trace: Trace) -> Flow:
-    flow = Flow(graph, trace)
+def follow(graph: GraphProto, trace: Trace, carried: frozenset[str] = frozenset()) -> Flow:
+    flow = Flow(graph, trace, carried)
     for name in (value.name for value in graph.input):
         places = [Place(name, axis) for axis in range(len(flow.shape(name)))]
         flow.tracks[name] = tuple((Factor(flow.shape(name)[place.axis], place, place),) for place in places)
@@ -230,7 +230,8 @@ def _concat(run: NodeRun) -> list[Track]:
         return list(parts[0])
     run.note(Use.MIXES, *(part[joined] for part in parts))
     if roots := run.flow.groups(*(part[joined] for part in parts)):
-        tracks[joined] = (Factor(run.after[joined], roots[0], Place(run.output, joined)),)
+        root = min(roots, key=lambda each: each.tensor in run.flow.carried)
+        tracks[joined] = (Factor(run.after[joined], root, Place(run.output, joined)),)
     return tracks
 
 
@@ -256,6 +257,15 @@ def _gather(run: NodeRun) -> list[Track]:
         if len(picked) == 1:
             picked = [run.resized(axis, Use.MIXES)]
     return run.first[:axis] + picked + run.first[axis + 1 :]
+
+
+def _gather_elements(run: NodeRun) -> list[Track]:
+    axis, places = run.axis(0), run.flow.of(run.node.input[1])
+    run.note(Use.MIXES if run.node.input[1] in run.flow.sized else Use.TIES, run.first[axis])
+    return [
+        run.flow.align([track, *[run.first[at]] * (at != axis and run.before[at] == run.after[at])])
+        for at, track in enumerate(places)
+    ]
 
 
 def _slice(run: NodeRun) -> list[Track]:
@@ -354,6 +364,7 @@ _BY_RULE: dict[Callable[[NodeRun], list[Track]], str] = {
     ),
     _concat: "Concat",
     _gather: "Gather",
+    _gather_elements: "GatherElements",
     _slice: "Slice",
     _changed_axes(Use.MIXES): "Pad Tile",
     _changed_axes(Use.TIES): "Split",

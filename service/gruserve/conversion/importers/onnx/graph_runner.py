@@ -36,6 +36,7 @@ class GraphRunner:
     scratch: Path
     judge: Source | None = None
     values: Values = Values.ONES
+    carried: frozenset[str] = frozenset()
 
     def draw(self, ports: Sequence[Port], sizes: Sizes) -> dict[str, Array]:
         return draw(ports, sizes, self.values)
@@ -44,7 +45,8 @@ class GraphRunner:
         return self.sandbox.call(runtime.run, model.SerializeToString(), self.scratch, feeds)
 
     def follow(self, model: ModelProto, feeds: dict[str, Array]) -> Flow:
-        return follow(model.graph, self.sandbox.call(runtime.trace, model.SerializeToString(), self.scratch, feeds))
+        trace = self.sandbox.call(runtime.trace, model.SerializeToString(), self.scratch, feeds)
+        return follow(model.graph, trace, self.carried)
 
     def attempt(self, model: ModelProto, feeds: dict[str, Array], judge_may_fail: bool = False) -> list[Array] | None:
         """The outputs, unless the graph fails, gives an empty one, or the judge fails or contradicts it."""

@@ -37,6 +37,7 @@ def pair_state(
     runner: GraphRunner, model: ModelProto, declared: Sequence[Port], pairs: Pairs, keeps_replies: bool = False
 ) -> Paired:
     check_names([value.name for value in model.graph.input], [value.name for value in model.graph.output], pairs)
+    runner.carried = frozenset(taken for taken, _ in pairs)
     source = fit(runner, model, declared, free_time=False)
     by_name = {port.name: port for port in source.inputs + source.outputs}
     for taken, given in ((by_name[one], by_name[other]) for one, other in pairs):

@@ -92,7 +92,7 @@ def declared_inputs(graph: GraphProto) -> list[Port]:
         dims = tuple(dim.dim_value if dim.dim_value > 0 else dim.dim_param for dim in kind.shape.dim)
         reached = holding_values_of(graph, {value.name}, KEEP_ALL_VALUES)
         vocabulary = min((size for node, size in lookups(graph) if node.input[1] in reached), default=None)
-        sorted_too = holding_values_of(graph, {value.name}, (*KEEP_ALL_VALUES, "TopK"))
+        sorted_too = holding_values_of(graph, {value.name}, (*KEEP_ALL_VALUES, "TopK", "Min"))
         counts = any(node.op_type in FUSED and slot(node.input, 4) in sorted_too for node in all_nodes(graph))
         ports.append(Port(value.name, dtype, dims, vocabulary, counts))
     if not ports:

@@ -1,12 +1,10 @@
 """A child process for work on an unknown graph, which may abort onnxruntime, fill the memory or never end."""
 
-import sys
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import ParamSpec, TypeVar
 
-from gruserve.process import ONE_THREAD, Child, ChildFailed, OutOfTime
+from gruserve.process import ONE_THREAD, Child, ChildFailed, OutOfTime, limited
 
 CPU_SECONDS = 10.0
 CPU_SECONDS_PER_BYTE = 2e-6
@@ -35,10 +33,9 @@ class Sandbox:
     def call(self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if self._child is None or not self._child.is_running:
             self._child = Child(ONE_THREAD)
-        seconds = self._cpu_seconds + CPU_SECONDS_PER_BYTE * self.weight_bytes
-        task = partial(_within_memory, MEMORY_BYTES + 8 * self.weight_bytes, partial(function, *args, **kwargs))
+        seconds, memory_bytes = limits_for(self.weight_bytes, self._cpu_seconds)
         try:
-            return self._child.call(task, cpu_s=seconds)
+            return self._child.call(_within, seconds, memory_bytes, partial(function, *args, **kwargs))
         except OutOfTime:
             raise NeverEnds(f"one small input took more than {seconds:.0f} s of CPU time") from None
         except ChildFailed as failure:
@@ -51,11 +48,11 @@ class Sandbox:
             self._child.close()
 
 
-def _within_memory(memory_bytes: int, task: Callable[[], Result]) -> Result:
-    if sys.platform == "linux":
-        import resource
+def limits_for(weight_bytes: int, cpu_seconds: float = CPU_SECONDS) -> tuple[float, int]:
+    """The CPU time and the memory that one run of a model from a file may take."""
+    return cpu_seconds + CPU_SECONDS_PER_BYTE * weight_bytes, MEMORY_BYTES + 8 * weight_bytes
 
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-            resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, resource.getrlimit(resource.RLIMIT_DATA)[1]))
-    return task()
+
+def _within(seconds: float, memory_bytes: int, task: Callable[[], Result]) -> Result:
+    with limited(seconds, memory_bytes):
+        return task()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from onnx import NodeProto
 
 from gruserve.conversion.graph.core import Graph, Op, Value
@@ -19,9 +20,9 @@ from gruserve.conversion.onnx import edit
 from gruserve.conversion.ops.activation import Activation, Softmax
 from gruserve.conversion.ops.dense import MatMul
 from gruserve.conversion.ops.elementwise import Elementwise, Where, fold
-from gruserve.conversion.ops.foreign import Carried, FrameCount, RecurrentNode, Regroup, Started
+from gruserve.conversion.ops.foreign import Carried, Chosen, FrameCount, FramesLeft, RecurrentNode, Regroup, Started
 from gruserve.conversion.ops.reduction import Reduce
-from gruserve.conversion.ops.reshaping import Transpose, expand_dims, frames_second
+from gruserve.conversion.ops.reshaping import Transpose, expand_dims, frames_second, move_axis
 from gruserve.conversion.ops.slicing import End
 
 _ONLY_SHAPE_THEIR_INPUT = ("Reshape", "Expand", "Slice", "Gather", "Tile", "Loop", *edit.FUSED)
@@ -75,13 +76,18 @@ class _Rules:
         self.sliding = Sliding(raising, set(self.walkers))
         self.states: list[str] = []
         self._started = Started()()
+        # Lengths that the graph limits to the frames that it has, and so to those that a stream has had.
+        limited = {node.output[0] for node in self.flow.graph.node if node.op_type == "Min"}
+        self._up_to_now = ports.holding_values_of(self.flow.graph, limited, ports.KEEP_ALL_VALUES)
 
     def raised(self, node: NodeProto) -> list[Value]:
         raising, names = self.raising, edit.reads(node)
         run, uses = raising.run_of(node), raising.uses(node)
         is_timed = any(map(raising.is_timed, names))
-        if not is_timed and (mean := _divided_by_length(raising, node)):
-            return mean
+        if not is_timed and (counted := _with_frame_count(raising, node)):
+            return counted
+        if not is_timed and (mask := _by_position(raising, node)):
+            return mask
         if uses & {Use.MIXES, Use.TIES}:
             if rule := _ACROSS_TIME.get(node.op_type):
                 return rule(raising, run)
@@ -104,7 +110,9 @@ class _Rules:
     def _recurrent(self, node: NodeProto, recurrence: Recurrence) -> list[Value]:
         raising, flow, sequence = self.raising, self.flow, recurrence.sequences[0]
         lengths = edit.slot(node.input, 4) if recurrence.fused else ""
-        if lengths and (lengths in flow.data or flow.trace[lengths].fill != flow.shape(sequence)[0]):
+        has_lengths = lengths in flow.data
+        is_whole = not lengths or (not has_lengths and flow.trace[lengths].fill == flow.shape(sequence)[0])
+        if not is_whole and lengths not in self._up_to_now:
             raise LooksAhead("takes sequence_lens, which count from the start of a whole sequence")
         if any(map(raising.is_timed, recurrence.whole)):
             raise LooksAhead("reads the whole sequence at each frame")
@@ -120,7 +128,8 @@ class _Rules:
         operands = raising.operands(node)
         types = [*raising.types(node, list(operands.values())), raising.values[sequence].type]
         started = [self._started] * any(each.has_start for each in carried)
-        return RecurrentNode(node, tuple(operands), length, carried, bands).giving(types, *operands.values(), *started)
+        op = RecurrentNode(node, tuple(operands), length, carried, bands, has_lengths)
+        return op.giving(types, *operands.values(), *started)
 
     def _carried(self, node: NodeProto, recurrence: Recurrence, name: str, number: int, bands: int) -> Carried:
         flow, axis, (taken, given) = self.flow, recurrence.state_batch_axis, recurrence.carried[number]
@@ -166,10 +175,10 @@ def _regroup(raising: Raising, run: NodeRun, time_axes: list[int]) -> Regroup | 
     return Regroup(tuple(sizes), batch_axis)
 
 
-def _divided_by_length(raising: Raising, node: NodeProto) -> list[Value] | None:
-    """A mean may be written as a sum that is divided by the length."""
+def _with_frame_count(raising: Raising, node: NodeProto) -> list[Value] | None:
+    """A mean may be written as a sum that is divided by the length, and a row's length may be limited to it."""
     flow, longer = raising.flow, raising.longer
-    if node.op_type == "Div" and raising.changes_with_length(node.input[1]):
+    if node.op_type in ("Div", "Min") and len(node.input) == 2 and raising.changes_with_length(node.input[1]):
         divisors = flow.trace[node.input[1]].fill, longer.trace[node.input[1]].fill
         total = raising.values.get(node.input[0])
         for name, value in reversed(raising.values.items()):
@@ -178,6 +187,29 @@ def _divided_by_length(raising: Raising, node: NodeProto) -> list[Value] | None:
                     length = value.shape[axis]
                     assert total and isinstance(length, Length)
                     return raising.island(node, {1: FrameCount(length).giving([total.type], total)[0]})
+    return None
+
+
+def _by_position(raising: Raising, node: NodeProto) -> list[Value] | None:
+    """A mask that compares each frame's place with a row's length. A step's places count from its own start."""
+    if node.op_type not in ("Less", "LessOrEqual", "Greater", "GreaterOrEqual"):
+        return None
+    for at, (places, other) in enumerate((node.input[::-1], node.input)):
+        lengths, runs = raising.values.get(other), (raising.flow, raising.longer)
+        if (
+            not lengths
+            or BATCH not in lengths.shape
+            or lengths.dtype != "int64"
+            or not raising.changes_with_length(places)
+        ):
+            continue
+        for name, value in raising.values.items():
+            for axis in value.type.time_axes:
+                counted = [
+                    np.array_equal(np.ravel(run.trace[places].value), range(run.shape(name)[axis])) for run in runs
+                ]
+                if all(counted) and isinstance(length := value.shape[axis], Length) and length.is_whole:
+                    return raising.island(node, {at: FramesLeft(length).giving([lengths.type], lengths)[0]})
     return None
 
 
@@ -255,6 +287,17 @@ def _einsum(raising: Raising, run: NodeRun) -> list[Value]:
     return [_reduced("sum", fold("multiply", factors), range(len(result), len(letters)), letters.index(times.pop()))]
 
 
+def _chosen(raising: Raising, run: NodeRun) -> list[Value]:
+    (name, places), axis = run.node.input, run.axis(0)
+    x, others = raising.values[name], run.before[:axis] + run.before[axis + 1 :]
+    if axis != raising.time_axis(name) or run.after != (*others[:axis], 1, *others[axis:]) or BATCH not in x.shape[:2]:
+        raise LooksAhead("picks several frames by their place in the whole sequence")
+    if axis > 1:
+        raise LooksAhead("has its time axis in a place where it can't keep history")
+    x, chosen = (move_axis(each, axis, 1) for each in (x, raising.value(places)))
+    return [move_axis(Chosen()(x, chosen), 1, axis)]
+
+
 def _backwards(raising: Raising, run: NodeRun) -> list[Value]:
     raise LooksAhead("reads the sequence backwards")
 
@@ -264,5 +307,6 @@ _ACROSS_TIME: dict[str, Callable[[Raising, NodeRun], list[Value]]] = dict.fromke
     "LogSoftmax": _softmax,
     "MatMul": _product,
     "Einsum": _einsum,
+    "GatherElements": _chosen,
     "ReverseSequence": _backwards,
 }

@@ -1,81 +1,79 @@
-import hashlib
-import os
-import tempfile
-from functools import partial
-from pathlib import Path
+"""Reads a PyTorch file, and says what else it needs. PyTorch itself is imported only once the module can be had."""
+
+import math
 from typing import Any
 
 from gruserve.bundle import Origin
-from gruserve.conversion.frameworks import Framework, require
-from gruserve.conversion.importers.onnx.adapt import Export, adapt
-from gruserve.conversion.importers.onnx.graph_runner import Source
-from gruserve.conversion.importers.onnx.kept_state import Exposed, with_kept_state
+from gruserve.conversion.frameworks import Framework, require, require_installed
 from gruserve.conversion.importers.onnx.sandbox import Sandbox
 from gruserve.conversion.importers.request import Imported, Request
 from gruserve.conversion.importers.torch.draft import draft_architecture
-from gruserve.conversion.importers.torch.loading import load_weights, unwrapped
-from gruserve.conversion.importers.torch.weights import Checkpoint, read_checkpoint
-from gruserve.conversion.importers.user_code import blamed_on, call_architecture, source_digests
-from gruserve.errors import Refusal
+from gruserve.conversion.importers.torch.files import Checkpoint, Form, read_checkpoint, reading
+from gruserve.conversion.importers.torch.weights import Contents, find_contents, unwrapped, users_classes
+from gruserve.errors import Incomplete, Refusal
 
 
 def import_torch(request: Request, sandbox: Sandbox | None = None) -> Imported:
-    require(Framework.TORCH, f"reading the PyTorch weights in {request.source}")
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    import torch
-
-    from gruserve.conversion.importers.torch.kept_state import WithState
-    from gruserve.conversion.importers.torch.tracing import Flat, export, guess_example
-
-    checkpoint = read_checkpoint(request.source)
-    if request.architecture is None or request.function is None:
-        raise _needs_architecture(request.source, checkpoint)
+    file, checkpoint = request.source, read_checkpoint(request.source)
+    with reading(file):
+        contents = find_contents(checkpoint.content)
+    is_whole = bool(contents.modules) or checkpoint.form is Form.EXPORT
+    kind = "pickled PyTorch module" if is_whole and checkpoint.form is Form.PICKLE else checkpoint.form.value
     if request.inputs or request.outputs:
-        raise Refusal(f"--inputs and --outputs don't cut {request.source}; change the module's forward instead")
-    request.refuse(("custom-objects",), "takes its whole form from --architecture")
-    where = f"{request.architecture}:{request.function}"
-    # Whatever the module draws at random and keeps out of its state dict is then the same on every conversion.
-    torch.manual_seed(0)
-    model, example = call_architecture(request.architecture, request.function)
-    if not isinstance(model, torch.nn.Module):
-        raise Refusal(f"{where} returned a {type(model).__name__}, but {request.source} needs a torch.nn.Module")
-    while isinstance(model, torch.nn.DataParallel) or hasattr(model, "_orig_mod"):
-        model = model.module if isinstance(model, torch.nn.DataParallel) else model._orig_mod
-    warnings = load_weights(model, checkpoint, request.source)
-    flat = Flat(model, guess_example(model, where) if example is None else example)
-    architecture, function = request.architecture, request.function
+        raise Refusal(f"--inputs and --outputs don't cut {file}; change the module's forward instead")
+    try:
+        _check_options(request, checkpoint, contents, is_whole)
+        require_installed(Framework.TORCH, f"converting {file}")
+    except Incomplete as missing:
+        raise Incomplete(str(missing), **_facts(kind, contents)) from None
+    require(Framework.TORCH, f"converting {file}")
 
-    def imported(module: Flat, asked: Request) -> Imported:
-        with tempfile.TemporaryDirectory(prefix="gruserve-") as folder:
-            file = Path(folder, "exported.onnx")
-            warnings.extend(export(module, file, where))
-            origin, digest = Origin(checkpoint.format, "PyTorch"), _digest(model, architecture, function)
-            source = Source(f"PyTorch {torch.__version__}", module.run, any_size=True)
-            return adapt(asked, Export(file, origin, digest, source, tuple(warnings)), sandbox)
+    from gruserve.conversion.importers.torch.converting import convert_module
+    from gruserve.conversion.importers.torch.opening import from_architecture, from_file
 
-    def expose() -> Exposed:
-        with blamed_on("finding the state in the module's attributes"):
-            module = WithState(flat)
-        return module.names, partial(imported, module)
-
-    return with_kept_state(request, imported(flat, request), expose)
+    opened = from_architecture(request, contents) if request.function else from_file(request, checkpoint, contents)
+    return convert_module(request, *opened, Origin(kind, "PyTorch"), sandbox)
 
 
-def _needs_architecture(file: Path, checkpoint: Checkpoint) -> Refusal:
-    weights = unwrapped(max(checkpoint.state_dicts.values(), key=len))
-    draft = draft_architecture({name: tuple(tensor.shape) for name, tensor in weights.items()})
-    return Refusal(
-        f"{file} holds weights alone, which don't determine a model; give --architecture FILE.py:FUNCTION. "
-        f"This draft comes from their names and shapes. Correct it, save it as architecture.py, and give "
-        f"--architecture architecture.py:build\n\n{draft}"
-    )
+def _check_options(request: Request, checkpoint: Checkpoint, contents: Contents, is_whole: bool) -> None:
+    file = request.source
+    if request.function:
+        request.refuse(("custom-objects",), "takes its whole form from --architecture")
+    elif not is_whole or request.architecture:
+        draft = draft_architecture({name: x.shape for name, x in _weights(contents).items()})
+        raise Incomplete(
+            f"{file} holds weights alone, which don't determine a model; give --architecture FILE.py:FUNCTION. "
+            f"This draft comes from their names and shapes. Correct it, save it as architecture.py, and give "
+            f"--architecture architecture.py:build\n\n{draft}"
+        )
+    elif checkpoint.form is not Form.PICKLE:
+        request.refuse(("custom-objects",), "holds its own code")
+    elif not request.custom_objects and (classes := users_classes(contents)):
+        raise Incomplete(
+            f"{file} is a whole module that needs the code of {', '.join(classes[:6])}, and no name in a file is ever "
+            "imported; give --custom-objects FILE.py, which defines or imports that, or --architecture FILE.py:FUNCTION"
+        )
 
 
-def _digest(model: Any, architecture: Path, function: str) -> str:
-    import torch
+def _weights(contents: Contents) -> dict[str, Any]:
+    """Those of one model, which may lie apart, as an encoder's and a decoder's do."""
+    largest = contents.largest()
+    place = next(place for place, weights in contents.state_dicts.items() if weights is largest)
+    parts = {at[-1]: unwrapped(each) for at, each in contents.state_dicts.items() if at and at[:-1] == place[:-1]}
+    layered = {key: each for key, each in parts.items() if any("weight" in name for name in each)}
+    if len(layered) > 1 and len({repr({n: x.shape for n, x in each.items()}) for each in layered.values()}) == len(
+        layered
+    ):
+        return {
+            f"{key.removesuffix('_state_dict')}.{name}": x for key, each in layered.items() for name, x in each.items()
+        }
+    return unwrapped(largest)
 
-    digest = hashlib.sha256(function.encode() + source_digests(architecture))
-    for name, tensor in sorted(model.state_dict().items()):
-        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        digest.update(tensor.contiguous().reshape(-1).view(torch.uint8).numpy())
-    return digest.hexdigest()
+
+def _facts(kind: str, contents: Contents) -> dict[str, Any]:
+    tensors = [
+        {"name": name, "dtype": x.storage.dtype.name if x.storage else "none", "shape": list(x.shape)}
+        for name, x in _weights(contents).items()
+    ]
+    count = sum(math.prod(x.shape) for x in _weights(contents).values())
+    return {"format": kind, "saved_with": "PyTorch", "weights": count, "tensors": tensors}

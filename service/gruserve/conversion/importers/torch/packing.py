@@ -1,46 +1,72 @@
-"""Works around two faults that PyTorch's exporter has with packed sequences."""
+"""Lets a module that packs its sequences batch and stream, where the padding behind the longest row doesn't count."""
 
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
 
+import msgspec
+import numpy as np
 import torch
-from torch.nn.utils import rnn
 
-_UNPACK = rnn.pad_packed_sequence
+from gruserve.bundle import ONNX_GRAPH, Array, Signature
+from gruserve.bundle.closeness import FLOAT32_BOUND
+from gruserve.bundle.laws import Predict, Runs
+from gruserve.conversion.graph.program import Program
+from gruserve.conversion.importers.onnx.graph_runner import agree
+from gruserve.conversion.importers.torch.aten.translation import Translated
+from gruserve.conversion.importers.torch.calling import Flat
+from gruserve.conversion.verify.written import open_written
 
-
-def _unpack_to_longest(
-    sequence: Any, batch_first: bool = False, padding_value: float = 0.0, total_length: int | None = None
-) -> tuple[Any, Any]:
-    """The exporter would keep the input's length, and pad with zeros whatever was asked."""
-    padded, lengths = _UNPACK(sequence, False, 0.0, total_length)
-    # It also leaves these as int32 while it believes them int64, so only a real change of type gets a Cast.
-    lengths = lengths.double().long()
-    if total_length is None:
-        padded = padded[: lengths.max()]
-    if padding_value:
-        padded = padded.masked_fill((torch.arange(padded.size(0))[:, None] >= lengths)[..., None], padding_value)
-    return padded.transpose(0, 1) if batch_first else padded, lengths
+_OUT_OF_ORDER = (2, 0, 3, 1)
 
 
-@contextmanager
-def exportable_packing(model: Any) -> Iterator[list[Any]]:
-    """Yields a list of tensors that must be among the outputs, since the exporter fails on an unused sequence."""
-    unpacked: list[Any] = []
+def beside_a_full_row(flat: Flat, translated: Translated) -> Predict:
+    """The module, as it answers when the batch has a row with no padding. That is what the simplified graph gives."""
+    lengths, axes = translated.lengths, translated.row_axes
 
-    def keep(layer: Any, inputs: Any, outputs: Any) -> None:
-        if isinstance(outputs[0], rnn.PackedSequence):
-            unpacked.append(_UNPACK(outputs[0])[0])
+    def run(arrays: list[Array]) -> list[Array]:
+        given = dict(zip(flat.inputs, arrays, strict=True))
+        longer = {
+            name: x.take([0, *range(x.shape[axes[name]])], axes[name]) for name, x in given.items() if name in axes
+        }
+        for name, (counted, time_axis) in lengths.items():
+            longer[name][0] = given[counted].shape[time_axis]
+        results = zip(translated.model.graph.output, flat.run(list((given | longer).values())), strict=True)
+        return [np.delete(y, 0, axes[output.name]) for output, y in results]
 
-    namespaces = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
-    with ExitStack() as undo:
-        for layer in model.modules():
-            if isinstance(layer, torch.nn.RNNBase):
-                undo.callback(layer.register_forward_hook(keep).remove)
-        for namespace in namespaces:
-            for name in [name for name, value in namespace.items() if value is _UNPACK and namespace is not globals()]:
-                namespace[name] = _unpack_to_longest
-                undo.callback(namespace.__setitem__, name, _UNPACK)
-        yield unpacked
+    return run if lengths else flat.run
+
+
+def with_lengths(flat: Flat, program: Program, translated: Translated) -> Program | None:
+    """The simplified program, if it gives the module's own answers on rows that are all short, in any order.
+
+    It may do so only once the padding is cut off. Its signature then says that, and a server does it.
+    """
+    signature, lengths = program.signature, translated.lengths
+    if not (program.draw and signature.batches and any(x.time_axis is not None for x in signature.inputs)):
+        return None
+    drawn = program.draw(len(_OUT_OF_ORDER), 11 + max(x.min_frames for x in signature.inputs))
+    padded = _along("time", signature, drawn, lambda x, axis: np.concatenate([x, np.zeros_like(x)], axis))
+    shuffled = _along("batch", signature, padded, lambda x, axis: x.take(_OUT_OF_ORDER, axis))
+    given = next((each for each in (shuffled, padded) if flat.accepts(list(map(torch.tensor, each)))), drawn)
+    longest = max((int(x.max()) for name, x in zip(flat.inputs, given, strict=True) if name in lengths), default=0)
+    cut = _along("time", signature, given, lambda x, axis: x.take(range(longest), axis))
+    with tempfile.TemporaryDirectory(prefix="gruserve-") as folder:
+        program.write(Path(folder))
+        run, wanted = Runs(signature, open_written(Path(folder, ONNX_GRAPH), signature)).whole, flat.run(given)
+        is_right = agree(run(given), wanted, 10 * FLOAT32_BOUND)
+        if not is_right and not (longest and agree(run(cut), wanted, 10 * FLOAT32_BOUND)):
+            return None
+    inputs = tuple(
+        msgspec.structs.replace(x, counts=lengths[x.name][0], cuts=not is_right) if x.name in lengths else x
+        for x in signature.inputs
+    )
+    return replace(program, signature=msgspec.structs.replace(signature, inputs=inputs))
+
+
+def _along(
+    kind: str, signature: Signature, arrays: Sequence[Array], change: Callable[[Array, int], Array]
+) -> list[Array]:
+    pairs = zip(signature.inputs, arrays, strict=True)
+    return [change(x, tensor.shape.index(kind)) if kind in tensor.shape else x for tensor, x in pairs]

@@ -1,218 +1,227 @@
-"""Calls the user's module on plain tensors, and exports it to ONNX with no size written into the graph."""
+"""Finds which axes of a module's inputs are free, records it at several sizes, and makes one graph that takes any."""
 
-import inspect
-import traceback
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
-from pathlib import Path
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, combinations, islice
 from typing import Any
 
-import onnx
 import torch
 
-from gruserve.bundle import Array
-from gruserve.conversion.importers.torch.framing import ExportableFraming
-from gruserve.conversion.importers.torch.packing import exportable_packing
-from gruserve.conversion.importers.user_code import blamed_on
+from gruserve.conversion.importers.onnx.fusing.picks import FEWEST_FRAMES
+from gruserve.conversion.importers.torch.aten.translation import KNOWN, Translated, first_difference, translate
+from gruserve.conversion.importers.torch.aten.values import FixedSize
+from gruserve.conversion.importers.torch.calling import Flat, InputAxis
+from gruserve.conversion.importers.torch.recording import Recording, Ref, record
 from gruserve.errors import Refusal
 
-_OPSET = 18
-_INTO_PYTHON = {"__bool__", "__int__", "__float__", "__index__", "__array__", "item", "tolist", "numpy"}
-_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
-_TORCH_FOLDER = Path(torch.__file__).parent
+# Axes that are always equally long.
+Group = tuple[InputAxis, ...]
+Sizes = dict[Group, int]
+
+# Enough frames for a loop to be rolled up.
+_LOOP_FRAMES = 7
+_LARGE = 2053
+_MOST_ELEMENTS = 2**22
+_MOST_SUBSETS = 256
 
 
-def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, torch.Tensor):
-        yield name, value
-    elif isinstance(value, Mapping) or hasattr(value, "_asdict"):
-        for key, item in (value if isinstance(value, Mapping) else value._asdict()).items():
-            yield from leaves(item, f"{name}_{key}" if name else str(key))
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from leaves(item, f"{name or 'output'}_{index}")
+@dataclass(frozen=True)
+class Traced:
+    """moved_loop: whether a loop was recorded at another length than the example's."""
+
+    translated: Translated
+    warnings: list[str]
+    moved_loop: bool
 
 
-def refilled(value: Any, tensors: Iterator[Any]) -> Any:
-    if isinstance(value, torch.Tensor):
-        return next(tensors)
-    if isinstance(value, Mapping):
-        return {key: refilled(item, tensors) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [refilled(item, tensors) for item in value]
-        return type(value)(*items) if hasattr(value, "_asdict") else type(value)(items)
-    return value
+@dataclass(frozen=True)
+class _Variant:
+    """group: the one whose size sets it apart."""
+
+    group: Group
+    sizes: Sizes
+    recording: Recording
 
 
-def copied_attributes(module: Any) -> dict[str, Any]:
-    """Those in which a module could keep state of its own, which it may write in place."""
-    return {
-        name: refilled(value, (tensor.clone() for _, tensor in leaves(value, "")))
-        for name, value in vars(module).items()
-        if type(value) in (torch.Tensor, list, tuple, dict) and name not in _OF_EVERY_MODULE
-        if not any(isinstance(tensor, torch.nn.Parameter) for _, tensor in leaves(value, ""))
-    }
+@dataclass(frozen=True)
+class _Obstacle:
+    """A group that can't be free. line: where its size changes which operators run, if it does."""
+
+    group: Group
+    line: str = ""
 
 
-class Flat(torch.nn.Module):  # type: ignore[misc]
-    """Takes and gives a flat tuple of tensors. The example is one argument of `forward`, or a tuple of them."""
+class Tracer:
+    def __init__(self, flat: Flat) -> None:
+        self._flat, self._example = flat, list(flat.inputs.values())
+        self._recordings: dict[object, list[Recording]] = {}
+        self._owners = {
+            x.data_ptr(): name.rpartition(".")[0] or type(flat.model).__name__.lower()
+            for name, x in flat.model.state_dict().items()
+            if isinstance(x, torch.Tensor)
+        }
+        self._base = self._free_groups()
 
-    def __init__(self, model: Any, example: Any) -> None:
-        super().__init__()
-        self.model = model
-        self.example = tuple(example) if isinstance(example, tuple | list) else (example,)
-        parameters = inspect.signature(model.forward).parameters.values()
-        names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-        names += [f"input_{index}" for index in range(len(names), len(self.example))]
-        self.inputs = dict(
-            leaf for name, value in zip(names, self.example, strict=False) for leaf in leaves(value, name)
-        )
-        self.eval()
-        self._state_buffers: list[tuple[Any, str]] = []
+    def trace(self, as_example: bool = False, simplifies_packing: bool = True) -> Traced:
+        """as_example: an axis of length 1 keeps that, and a loop keeps the example's length."""
+        free = {group: size for group, size in self._base.items() if not as_example or self._given(group) > 1}
+        fixed: Sizes = {}
+        while True:
+            variants = self._variants(fixed, free)
+            found = self._translated(fixed | free, variants, simplifies_packing)
+            if isinstance(found, Translated):
+                break
+            del free[found.group]
+            fixed[found.group] = size = self._given(found.group)
+            if found.line and not as_example and not 4 <= size <= 16:
+                is_taken = self._accepts(fixed | free | {found.group: _LOOP_FRAMES})
+                fixed[found.group] = _LOOP_FRAMES if is_taken else size
+        warnings = []
+        for group in free:
+            large = self._recorded(group, fixed | free | {group: self._large_size(group, fixed | free, variants)})
+            with_large = self._translated(fixed | free, variants + large, simplifies_packing) if large else found
+            if isinstance(with_large, Translated):
+                found, variants = with_large, variants + large
+            else:
+                name, near = list(self._flat.inputs)[group[0][0]], with_large.line and f" near {with_large.line}"
+                warnings.append(
+                    f"forward takes another course{near} when axis {group[0][1]} of {name!r} is as long as "
+                    f"{large[0].sizes[group]}, and the bundle always takes the example's; keep requests as short as that needs"
+                )
+        moved = any(size != self._given(group) for group, size in fixed.items())
+        return Traced(self._declared(found, fixed), warnings, moved)
 
-    def forget_saved_state(self) -> list[str]:
-        """A buffer that a call changes is state, and starts from zeros. Returns the names of those."""
-        before = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
-        with self.restored():
-            self.model(*refilled(self.example, (tensor.clone() for tensor in self.inputs.values())))
-            after = dict(self.model.named_buffers())
-            changed = [name for name, buffer in before.items() if not torch.equal(buffer, after.get(name, buffer))]
-        for owner, _, name in (name.rpartition(".") for name in changed):
-            self._state_buffers.append((self.model.get_submodule(owner), name))
-            self.model.get_submodule(owner)._buffers[name].zero_()
-        return changed
-
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        """State that the module keeps in its attributes is put back, so that every call starts alike."""
-        kept = [(each, dict(vars(each)), dict(each._buffers)) for each in self.model.modules()]
-        for each in self.model.modules():
-            vars(each).update(copied_attributes(each))
+    def _translated(self, sizes: Sizes, variants: list[_Variant], simplifies_packing: bool) -> Translated | _Obstacle:
+        base = self._recorded((), sizes, strict=True)[0].recording
+        for variant in variants:
+            if call := first_difference(base, variant.recording):
+                return _Obstacle(variant.group, call.line.text)
+            if not self._flat.subject.any_size and _is_unrolled(base, variant.recording):
+                return _Obstacle(variant.group)
+        recordings = [base, *(variant.recording for variant in variants)]
         try:
-            yield
-        finally:
-            for each, attributes, buffers in kept:
-                vars(each).clear()
-                vars(each).update(attributes)
-                each._buffers.update(buffers)
+            return translate(recordings, list(self._flat.inputs), self._owners, simplifies_packing)
+        except FixedSize as fault:
+            moving = [each for each, value in zip(variants, fault.values[1:], strict=True) if value != fault.values[0]]
+            if not moving:
+                raise Refusal(f"{self._flat.subject.title} can't be followed at any size; simplify forward") from None
+            # The axis that comes last is the likelier one to be tabulated.
+            return _Obstacle(moving[-1].group)
 
-    def named_outputs(self, *tensors: Any) -> dict[str, Any]:
-        with self.restored():
-            for each, name in self._state_buffers:
-                each._buffers[name] = torch.zeros_like(each._buffers[name])
-            return self.call(tensors)
+    def _variants(self, fixed: Sizes, free: Sizes) -> list[_Variant]:
+        """Each group alone at several sizes, and then with the groups before it."""
+        others: Sizes = {}
+        found = []
+        for group, size in free.items():
+            accepted = (n for n in _other_sizes(size) if self._accepts(fixed | free | {group: n}))
+            for others[group] in islice(accepted, 4):
+                found += self._recorded(group, fixed | free | {group: others[group]})
+            found += self._recorded(group, fixed | free | others) if len(others) > 1 else []
+        return found
 
-    def call(self, tensors: Sequence[Any]) -> dict[str, Any]:
-        results = leaves(self.model(*refilled(self.example, iter(tensors))), "")
-        return {f"{name}_out" if name in self.inputs else name or "output": value for name, value in results}
+    def _large_size(self, group: Group, sizes: Sizes, variants: list[_Variant]) -> int:
+        """One that shows limits in the code, if memory allows. Attention grows with the square of a length."""
+        base = self._recorded((), sizes, strict=True)[0].recording.elements()
+        growths = [
+            math.log(each.recording.elements() / base, each.sizes[group] / sizes[group])
+            for each in variants
+            if each.sizes | {group: sizes[group]} == sizes and each.sizes[group] != sizes[group]
+        ]
+        times = int((_MOST_ELEMENTS / base) ** (0.5 if max(growths, default=1) > 1.001 else 1))
+        return sizes[group] * max(min(_LARGE // sizes[group] + 2, times), 2)
 
-    def forward(self, *tensors: Any) -> tuple[Any, ...]:
-        return tuple(self.named_outputs(*tensors).values())
+    def _declared(self, translated: Translated, fixed: Sizes) -> Translated:
+        declared = self._flat.subject.declared_free
+        for number, (value, tensor) in enumerate(zip(translated.model.graph.input, self._resized(fixed), strict=True)):
+            for axis, (dim, size) in enumerate(zip(value.type.tensor_type.shape.dim, tensor.shape, strict=True)):
+                dim.dim_value = size
+                if (number, axis) in declared and not any((number, axis) in group for group in fixed):
+                    dim.dim_param = declared[number, axis]
+        return translated
 
-    def run(self, arrays: list[Array]) -> list[Array]:
-        with torch.no_grad():
-            return [output.numpy() for output in self(*(torch.tensor(array) for array in arrays))]
+    def _given(self, group: Group) -> int:
+        return int(self._example[group[0][0]].shape[group[0][1]])
 
+    def _free_groups(self) -> Sizes:
+        """With a size for each that is not 1, which PyTorch treats in its own ways."""
+        axes = [(number, axis) for number, x in enumerate(self._example) for axis in range(x.ndim)]
+        ones = [each for each in axes if self._given((each,)) == 1]
+        lifted: Sizes = {}
+        for subset in _subsets(ones):
+            is_new = not any(each in group for each in subset for group in lifted)
+            if is_new and self._accepts(lifted | {subset: 2}):
+                lifted[subset] = 2
+        sizes = {each: 2 if any(each in group for group in lifted) else self._given((each,)) for each in axes}
+        start, free = {(each,): size for each, size in sizes.items()}, Sizes()
+        for size in dict.fromkeys(size for size in sizes.values() if size > 1):
+            # Packing takes fewer lengths than rows, so a vector is tried together with other axes first.
+            for subset in sorted(_subsets([each for each in axes if sizes[each] == size]), key=self._lacks_vector):
+                is_new = not any(each in group for each in subset for group in free)
+                if is_new and len({self._given((each,)) for each in subset}) == 1:
+                    if any(self._accepts(start | {subset: n}) for n in (size + 1, 2 * size, 4 * size)):
+                        free[subset] = size
+        return free if self._accepts(free) else {group: size for group, size in free.items() if self._given(group) > 1}
 
-class _ValuesIntoPython(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Finds a line that decides something by the inputs' values, which a trace would freeze."""
+    def _lacks_vector(self, group: Group) -> bool:
+        return len(group) < 2 or all(self._example[number].ndim > 1 for number, _ in group)
 
-    def __init__(self, inputs: list[Any]) -> None:
-        super().__init__()
-        self.from_inputs = {id(tensor): tensor for tensor in inputs}
-        self.found: str | None = None
+    def _accepts(self, sizes: Sizes) -> bool:
+        return any(self._flat.accepts(tensors) for tensors in self._both_ways(sizes))
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if any(id(tensor) in self.from_inputs for _, tensor in leaves([args, kwargs], "")):
-            self.from_inputs |= {id(tensor): tensor for _, tensor in leaves(result, "")}
-            caller = traceback.extract_stack(limit=2)[0]
-            only_checks = (caller.line or "").startswith("assert ") or Path(caller.filename).is_relative_to(
-                _TORCH_FOLDER
-            )
-            if getattr(function, "__name__", "") in _INTO_PYTHON and not only_checks:
-                self.found = self.found or f"{caller.filename}, line {caller.lineno}"
-        return result
+    def _both_ways(self, sizes: Sizes) -> Iterator[list[Any]]:
+        yield (kept := self._resized(sizes))
+        if not all(map(torch.equal, kept, stretched := self._resized(sizes, stretches=True))):
+            yield stretched
 
+    def _recorded(self, group: Group, sizes: Sizes, strict: bool = False) -> list[_Variant]:
+        """Once for each way to fill the inputs that the module takes. strict: if it takes none, its error is raised."""
+        key = frozenset(sizes.items())
+        if not self._recordings.get(key):
+            self._recordings[key] = []
+            for tensors in self._both_ways(sizes):
+                with suppress(Exception):
+                    self._recordings[key].append(record(self._flat, tensors, KNOWN))
+        if strict and not self._recordings[key]:
+            self._recordings[key] = [record(self._flat, self._resized(sizes), KNOWN)]
+        return [_Variant(group, sizes, recording) for recording in self._recordings[key]]
 
-def guess_example(model: Any, where: str) -> Any:
-    """The first input, among those that its layers suggest, that the module accepts."""
-    dtype = next((each.dtype for each in model.parameters() if each.is_floating_point()), torch.float32)
-    for layer in model.modules():
-        shapes = [(2, 16, getattr(layer, name)) for name in ("input_size", "in_features") if hasattr(layer, name)]
-        if isinstance(layer, torch.nn.Conv1d):
-            shapes = [(2, layer.in_channels, 64), (2, 64, layer.in_channels)]
-        examples = [torch.zeros(shape, dtype=dtype) for shape in shapes]
-        for example in [torch.zeros(2, 16, dtype=torch.int64)] if isinstance(layer, torch.nn.Embedding) else examples:
-            try:
-                Flat(model, example).run([example.numpy()])
-            except Exception:
-                continue
-            return example
-    raise Refusal(f"the input of the module from {where} can't be told from its layers; return (model, example_input)")
-
-
-def _split_evenly(graph: Any, x: Any, count: Any, axis: Any, _outputs: int) -> Any:
-    """A cell cuts its gates apart so. The exporter's own form needs their size, which it loses with free axes."""
-    axis = torch.onnx.symbolic_helper._get_const(axis, "i", "dim")
-    return graph.op("Split", x, axis_i=axis, num_outputs_i=_outputs, outputs=_outputs)
-
-
-def export(flat: Flat, file: Path, where: str) -> list[str]:
-    """Returns warnings. The file declares the example's sizes, but its nodes take theirs from the inputs."""
-    tensors = [tensor.detach() for tensor in flat.inputs.values()]
-    if not tensors:
-        raise Refusal(
-            f"the example input from {where} holds no tensor; give a tensor, or a tuple of forward's arguments"
-        )
-    copies = [tensor.clone() for tensor in tensors]
-    with blamed_on(f"calling the module from {where} on its example input"), torch.no_grad():
-        states = flat.forget_saved_state()
-        with _ValuesIntoPython(copies) as watcher:
-            outputs = flat.named_outputs(*copies)
-    if watcher.found:
-        raise Refusal(
-            f"{watcher.found} turns a tensor that depends on the input into a Python value, which an export would "
-            "freeze; keep it a tensor (torch.where in place of if, no .item() or .tolist())"
-        )
-    if not outputs:
-        raise Refusal(f"the module from {where} returns no tensor; return one, or a tuple or dict of them")
-    torch.onnx.register_custom_op_symbolic("aten::unsafe_chunk", _split_evenly, _OPSET)
-    free = {name: {axis: f"{name}_{axis}" for axis in range(tensor.ndim)} for name, tensor in flat.inputs.items()}
-    with (
-        blamed_on(f"exporting the module from {where} to ONNX"),
-        warnings.catch_warnings(record=True) as caught,
-        exportable_packing(flat.model) as extra,
-        ExportableFraming(),
-        flat.register_forward_hook(lambda module, inputs, results: (*results, *extra)),
-        redirect_stdout(None),
-    ):
-        warnings.simplefilter("always")
-        # The newer exporter writes the example's length into the graph.
-        torch.onnx.export(
-            flat, tuple(tensors), str(file), dynamo=False, opset_version=_OPSET, dynamic_axes=free,
-            input_names=list(flat.inputs), output_names=list(outputs),
-        )  # fmt: skip
-    _declare_example(file, flat, len(outputs), where)
-    lines = {
-        f"{each.filename}, line {each.lineno}"
-        for each in caught
-        if issubclass(each.category, torch.jit.TracerWarning)
-        and "Python boolean" in str(each.message)
-        and not Path(each.filename).is_relative_to(_TORCH_FOLDER)
-    }
-    return [f"the condition at {line} is taken as it was for the example input" for line in sorted(lines)] + [
-        f"the buffer {name!r} is state, so it starts from zeros and not from its saved value" for name in states
-    ]
+    def _resized(self, sizes: Sizes, stretches: bool = False) -> list[Any]:
+        """The last elements are repeated. stretches: the longest of a vector of lengths follows its axis."""
+        tensors = list(self._example)
+        for group, size in sizes.items():
+            for number, axis in group:
+                places = torch.arange(size).clamp(max=tensors[number].shape[axis] - 1)
+                tensors[number] = tensors[number].index_select(axis, places)
+        for group, size in sizes.items():
+            for number, x in enumerate(self._example):
+                if x.ndim == 1 and x.dtype in (torch.int32, torch.int64) and x.max() == self._given(group):
+                    if all(number != each for each, _ in group):
+                        is_longest = (tensors[number] == x.max()) & stretches
+                        tensors[number] = tensors[number].masked_fill(is_longest, size).clamp(max=size)
+        return tensors
 
 
-def _declare_example(file: Path, flat: Flat, output_count: int, where: str) -> None:
-    model = onnx.load(file, load_external_data=False)
-    del model.graph.output[output_count:]
-    if unused := set(flat.inputs) - {value.name for value in model.graph.input}:
-        raise Refusal(f"no output of the module from {where} depends on {min(unused)!r}; leave it out of the example")
-    for value in model.graph.input:
-        for dim, size in zip(value.type.tensor_type.shape.dim, flat.inputs[value.name].shape, strict=True):
-            dim.dim_value = size
-    file.write_bytes(model.SerializeToString())
+def _is_unrolled(base: Recording, longer: Recording) -> bool:
+    """A loop that a file has written out takes every frame of its example, and ignores any further ones."""
+    taken: dict[tuple[Ref, int], set[int]] = defaultdict(set)
+    for call, other in zip(base.calls, longer.calls, strict=True):
+        if call.op == "select" and call.args["index"] == other.args["index"]:
+            x, axis = call.args["x"], call.args["dim"]
+            taken[x, axis].add(call.args["index"])
+            if FEWEST_FRAMES <= len(taken[x, axis]) == x.tensor.shape[axis] < other.args["x"].tensor.shape[axis]:
+                return True
+    return False
+
+
+def _other_sizes(size: int) -> list[int]:
+    return [*dict.fromkeys((size + 1, size + 2, size + 3, 2 * size + 3, 2 * size, 3 * size, 4 * size, 5 * size))]
+
+
+def _subsets(axes: Sequence[InputAxis]) -> Iterator[Group]:
+    """The smallest first. Among many inputs, one axis of each is the likeliest."""
+    every = chain.from_iterable(combinations(axes, count) for count in range(1, len(axes) + 1))
+    one_each = [tuple(sorted(dict(order).items())) for order in (reversed(axes), axes) if axes]
+    return iter(dict.fromkeys([*islice(every, _MOST_SUBSETS), *one_each]))

@@ -1,0 +1,1 @@
+"""Writes the recorded operators of PyTorch as ONNX nodes."""
