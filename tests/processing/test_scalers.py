@@ -13,8 +13,8 @@ from numpy.testing import assert_allclose
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, QuantileTransformer, RobustScaler, StandardScaler
 
-from gruserve.errors import BadInput, Refusal
 from gruserve.checkpoints.pickles import MAX_BYTES, Unreadable
+from gruserve.errors import BadInput, Refusal
 from gruserve.processing.scalers import from_sklearn
 from tests.processing.building import processing, processor, signature
 

@@ -64,8 +64,7 @@ def export(
         tables = {key: table for key, table in _as_toml(document, scratch).items() if table != {}}
         toml = replace(from_document(ModelToml(scratch / FILE_NAME, title="export"), tables), is_blank=False)
         request = Request(Path("the model"), state_pairs=tuple(toml.convert.state.items()))
-        framework, importer = _importer(model, example, scratch)
-        with staged(Path(output), scratch, []) as (folder, notes), in_this_process(framework):
+        with _importer(model, example, scratch) as importer, staged(Path(output), scratch, []) as (folder, notes):
             try:
                 manifest, checks = write_bundle(request, toml, tuple(formats), folder, importer)
             except NeedsFramework:
@@ -80,7 +79,7 @@ def _as_toml(value: Any, scratch: Path, key: str = "") -> Any:
     if isinstance(value, Mapping):
         return {name: _as_toml(item, scratch, name) for name, item in value.items() if item is not None}
     if key in ("scaler", "file"):
-        file = scratch / f"{key}{len(os.listdir(scratch))}"
+        file = scratch / f"{key}{len(list(scratch.iterdir()))}"
         try:
             if isinstance(value, str | os.PathLike):
                 shutil.copyfile(value, file)
@@ -95,18 +94,21 @@ def _as_toml(value: Any, scratch: Path, key: str = "") -> Any:
     return value
 
 
-def _importer(model: Any, example: Any, scratch: Path) -> tuple[Framework, Callable[[Request], Imported]]:
+@contextmanager
+def _importer(model: Any, example: Any, scratch: Path) -> Iterator[Callable[[Request], Imported]]:
     if keras := keras_of(model):
-        return Framework.KERAS3 if is_keras_3(keras) else Framework.KERAS2, partial(
-            _import_keras, model, example, scratch
-        )
-    if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
-        from gruserve.conversion.importers.torch.converting import convert_live
+        with in_this_process(Framework.KERAS3 if is_keras_3(keras) else Framework.KERAS2):
+            yield partial(_import_keras, model, example, scratch)
+    elif "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
+        from gruserve.conversion.importers.torch.converting import borrowed
 
-        return Framework.TORCH, partial(convert_live, model, example)
-    raise Refusal(
-        f"export takes a torch.nn.Module or a Keras model, not a {type(model).__name__}; for a file, use convert_checkpoint"
-    )
+        with in_this_process(Framework.TORCH), borrowed(model, example) as importer:
+            yield importer
+    else:
+        kind = type(model).__name__
+        raise Refusal(
+            f"export takes a torch.nn.Module or a Keras model, not a {kind}; for a file, use convert_checkpoint"
+        )
 
 
 def _import_keras(model: Any, example: Any, scratch: Path, request: Request) -> Imported:
@@ -128,7 +130,7 @@ def _import_keras(model: Any, example: Any, scratch: Path, request: Request) -> 
         scratch / "code.py", objects, build=lambda: model if example is None else (model, example)
     ) as code:
         if is_users(model):
-            model.save_weights(file := scratch / "model.weights.h5")
+            model.save_weights(file := scratch / ("model.weights.h5" if is_keras_3(keras_of(model)) else "model.h5"))
             return import_checkpoint(replace(request, source=file, architecture=code, function="build"))
         model.save(file := scratch / "model.keras")
         return import_checkpoint(replace(request, source=file, custom_objects=code if objects else None))

@@ -19,6 +19,7 @@ from gruserve.bundle.processing import (
     TextVectorizer,
     Tokenizer,
 )
+from gruserve.checkpoints.pickles import Unreadable
 from gruserve.processing.model_toml import (
     InputTable,
     ModelToml,
@@ -29,7 +30,6 @@ from gruserve.processing.model_toml import (
     closest,
     decode_text,
 )
-from gruserve.checkpoints.pickles import Unreadable
 from gruserve.processing.scalers import Fitted, affine, from_range, from_sklearn
 from gruserve.processing.text import keras_tokenizer
 

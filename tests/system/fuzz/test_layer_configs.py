@@ -1,15 +1,9 @@
-"""A damaged architecture gives a checked bundle or a refusal. Set GRUSERVE_TEST_MUTATIONS to try more."""
+"""A damaged architecture gives a checked bundle or a refusal."""
 
 import json
-import os
-import random
-import resource
 import shutil
-import signal
-import subprocess
 import sys
 import tempfile
-import traceback
 import zipfile
 from pathlib import Path
 
@@ -17,22 +11,15 @@ import h5py
 
 from gruserve import convert_checkpoint
 from gruserve.errors import Refusal
-from tests.support.paths import ROOT
 from tests.support.running import keras_cases
+from tests.system.fuzz.capped import assert_finds_nothing, try_each
 
-MUTATIONS = int(os.environ.get("GRUSERVE_TEST_MUTATIONS", "150"))
-MEMORY_CAP_BYTES = 3 * 2**30
-CPU_CAP_S = 10
 VALUES = [
     None, True, False, 0, 1, -1, 2, 3, 0.5, 10**4, 10**6, 2**31 - 1, -(2**31), 2**63, 10**400, 1e308, float("nan"),
     "", "x", "float64", "int32", "bool", "string", "same", "causal", "relu", "\0", "\ud800",
     [], [[]], [None], [0], [1, 1], [-1, -1], [None, None, None], [10**6, 10**6], {},
     {"class_name": "GRU", "config": {}},
 ]  # fmt: skip
-
-
-class TooSlow(BaseException):
-    pass
 
 
 def architecture_of(case):
@@ -67,49 +54,27 @@ def mutate(rng, architecture):
     return f"{key!r}: {old!r:.60} -> {owner[key]!r:.60}"
 
 
-def fault_of(source, architecture, folder):
-    file = folder / "architecture.json"
-    file.write_text(json.dumps(architecture))
-    signal.setitimer(signal.ITIMER_PROF, CPU_CAP_S)
-    try:
-        convert_checkpoint(source, folder / "bundle", architecture=file)
-    except Refusal as refusal:
-        return str(refusal) if isinstance(refusal.__cause__, MemoryError) else None
-    except (Exception, TooSlow):
-        return traceback.format_exc(limit=-3)
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
+def fuzz(folder):
+    def architecture(rng):
+        case, file = rng.choice(cases), folder / "architecture.json"
+        changed = architecture_of(case)
+        changes = [mutate(rng, changed) for _ in range(rng.choice([1, 1, 2]))]
+        file.write_text(json.dumps(changed))
+        try:
+            convert_checkpoint(case.source, folder / "bundle", architecture=file)
+        except Refusal as refusal:
+            assert not isinstance(refusal.__cause__, MemoryError), (case.name, changes)
         shutil.rmtree(folder / "bundle", ignore_errors=True)
-    return None
 
-
-def fuzz(cases, seeds):
-    def stop(*_):
-        raise TooSlow
-
+    cases = keras_cases()
     sys.modules["tensorflow"] = None  # As on a plain install, where nothing is traced.
-    signal.signal(signal.SIGPROF, stop)
-    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP_BYTES, MEMORY_CAP_BYTES))
-    with tempfile.TemporaryDirectory() as folder:
-        for seed in seeds:
-            rng = random.Random(seed)
-            case = rng.choice(cases)
-            architecture = architecture_of(case)
-            changes = [mutate(rng, architecture) for _ in range(rng.choice([1, 1, 2]))]
-            if fault := fault_of(case.source, architecture, Path(folder)):
-                print(f"seed {seed}, {case.name}, {changes}: {fault!a}", flush=True)
+    try_each([architecture], 150, 3 * 2**30)
 
 
 def test_a_damaged_architecture_is_converted_or_refused_within_the_caps():
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.system.fuzz.test_layer_configs"],
-        cwd=ROOT,
-        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert (done.returncode, done.stdout) == (0, ""), done.stderr
+    assert_finds_nothing("test_layer_configs")
 
 
 if __name__ == "__main__":
-    fuzz(keras_cases(), range(MUTATIONS))
+    with tempfile.TemporaryDirectory() as scratch:
+        fuzz(Path(scratch))

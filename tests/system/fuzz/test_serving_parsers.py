@@ -1,36 +1,27 @@
-"""Damaged requests, records and files get a result or a refusal. Set GRUSERVE_TEST_MUTATIONS to try more."""
+"""Damaged requests, records and files get a result or a refusal."""
 
 import asyncio
 import json
 import logging
-import os
-import random
 import shutil
-import signal
 import struct
-import subprocess
 import sys
 import tempfile
-import traceback
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
-import pytest
 
 import gruserve
 from gruserve.errors import GruserveError, Overloaded, Refusal
 from gruserve.scoring.job import Job, score_file
 from gruserve.sessions import record
 from tests.processing.building import processing
-from tests.support.paths import ROOT
 from tests.support.servers import assert_close, read_reply, serving, stream_message, stream_replies, to_json
 from tests.support.zoo import frames, gru, write_zoo
+from tests.system.fuzz.capped import assert_finds_nothing, try_each
 from tests.system.fuzz.mutations import ODD_VALUES, damage_bytes, damage_document
 
-MUTATIONS = int(os.environ.get("GRUSERVE_TEST_MUTATIONS", "40"))
-MAX_BYTES = 2**31
-MAX_CPU_S = 10
 X = frames(1, 4)[0].tolist()
 ROWS = {
     "gru": {"x": X},
@@ -202,46 +193,16 @@ TARGETS = [
 ]  # fmt: skip
 
 
-def too_slow(number, frame):
-    raise KeyboardInterrupt(f"one input took more than {MAX_CPU_S} s of CPU")
-
-
 def fuzz(names):
-    import resource
-
-    resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
-    signal.signal(signal.SIGPROF, too_slow)
     logging.basicConfig(level=logging.ERROR, format="%(message)s\n%(traceback)s")
-    failures = set()
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        targets = Targets(folder, stack.enter_context(serving(write_zoo(folder / "zoo"))))
-        for name in names:
-            for seed in range(MUTATIONS):
-                signal.setitimer(signal.ITIMER_PROF, MAX_CPU_S)
-                try:
-                    getattr(targets, name)(random.Random(seed))
-                except Exception as error:
-                    place = traceback.extract_tb(error.__traceback__)[-1]
-                    if (kind := (name, place.filename, place.lineno)) not in failures:
-                        failures.add(kind)
-                        print(f"{name}, seed {seed}:\n{traceback.format_exc(-3)[-2000:]}", file=sys.stderr)
-            print(f"{name}: tried {MUTATIONS}", file=sys.stderr)
-        signal.setitimer(signal.ITIMER_PROF, 0)
-    return bool(failures)
+    with tempfile.TemporaryDirectory() as folder, serving(write_zoo(Path(folder, "zoo"))) as server:
+        targets = Targets(Path(folder), server)
+        try_each([getattr(targets, name) for name in names], 40, 2**31)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory needs Linux")
 def test_each_damaged_input_gets_a_result_or_a_refusal():
-    run = subprocess.run(
-        [sys.executable, "-m", "tests.system.fuzz.test_serving_parsers"],
-        cwd=ROOT,
-        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert run.returncode == 0, run.stderr
+    assert_finds_nothing("test_serving_parsers")
 
 
 if __name__ == "__main__":
-    sys.exit(fuzz(sys.argv[1:] or TARGETS))
+    fuzz(sys.argv[1:] or TARGETS)

@@ -131,7 +131,8 @@ class Chosen(StreamingOp):
 
     def lower(self, b: Lowering, x: Wire, places: Wire) -> list[str]:
         require_frames_second(x)
-        assert isinstance(length := x.type.shape[1], Length)
+        length = x.type.shape[1]
+        assert isinstance(length, Length)
         frames, held = progress(b, length), b.state("chosen", x.type.dtype, (1, *x.type.shape[2:]))
         before, count = (b.unsqueeze(each, *range(2, x.type.rank)) for each in (frames.before, frames.count))
         index = b.op("Sub", b.cast(places.name, np.int64), before)

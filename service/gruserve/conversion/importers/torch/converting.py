@@ -1,13 +1,12 @@
 """From a module to a program: its graph, its state, and the checks that only the module can give."""
 
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
 
 import msgspec
 import numpy as np
@@ -53,8 +52,9 @@ def convert_module(
             raise Refusal(f"calling {subject.title} on its example failed with {first_line(error)}") from error
 
 
-def convert_live(model: Any, example: Any, request: Request) -> Imported:
-    """A module on a GPU is copied. One on the CPU is used as it is, and put back as it was."""
+@contextmanager
+def borrowed(model: Any, example: Any) -> Iterator[Callable[[Request], Imported]]:
+    """Gives its importer. A module on a GPU is copied. One on the CPU is used as it is, and put back as it was."""
 
     def on_cpu(value: Any) -> Any:
         if type(value) in (tuple, list):
@@ -73,7 +73,8 @@ def convert_live(model: Any, example: Any, request: Request) -> Imported:
     as_found = Snapshot(model)
     try:
         subject = Subject(model.eval(), f"the {type(model).__name__}", on_cpu(example))
-        return convert_module(request, subject, None, Origin("PyTorch module", f"PyTorch {torch.__version__}"), None)
+        origin = Origin("PyTorch module", f"PyTorch {torch.__version__}")
+        yield lambda request: convert_module(request, subject, None, origin, None)
     finally:
         as_found.restore()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,7 @@ class KeptState:
         if counts:
             self.calls = _some_calls(flat, _CALLS_IF_COUNTED)
         self.answers = flat.in_a_row(self.calls)
+        flat.run(self.calls[0])  # A state that forgets would be the same again after the same calls.
         if not _all_agree(flat.in_a_row(self.calls), self.answers):
             names = [repr(name) for name, text in outside_values(flat.model).items() if outside.get(name) != text]
             where = f"in {', '.join(names)}" if names else "outside its attributes, or draws random numbers"
@@ -93,7 +95,8 @@ class KeptState:
     def refusal(self, why: str, suspects: Sequence[Attribute] = ()) -> Refusal:
         names = ", ".join(repr(".".join(each.path)) for each in (suspects or self.changed)[:6])
         return Refusal(
-            f"{self._flat.subject.title} keeps state between calls in {names}, which can't be carried, as {why}; {_WAY_OUT}"
+            f"{self._flat.subject.title} keeps state between calls in {names}, which can't be carried, "
+            f"as {why}; {_WAY_OUT}"
         )
 
 
@@ -167,7 +170,7 @@ class WithState(Flat):
 
     def _matters(self, place: _Place, calls: list[list[Array]]) -> bool:
         """A module may also keep what it never reads again."""
-        one, other = (sum(self.carried(calls[:_CALLS], self._filled(value, place)), []) for value in (0, 1))
+        one, other = (chain(*self.carried(calls[:_CALLS], self._filled(value, place))) for value in (0, 1))
         return not all(map(np.array_equal, one, other))
 
 

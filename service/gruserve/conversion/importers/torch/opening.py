@@ -87,8 +87,8 @@ def _the_module(file: Path, contents: Contents) -> Any:
     places = [place for place in contents.modules if place in USUAL_PLACES] or list(contents.modules)
     if len(places) > 1:
         raise Refusal(
-            f"{file} holds several modules ({', '.join(map(written, places[:6]))}); give --architecture FILE.py:FUNCTION, "
-            "for a module that has them as its attributes, or for the one to serve"
+            f"{file} holds several modules ({', '.join(map(written, places[:6]))}); give --architecture "
+            "FILE.py:FUNCTION, for a module that has them as its attributes, or for the one to serve"
         )
     return contents.modules[places[0]]
 

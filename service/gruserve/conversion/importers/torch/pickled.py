@@ -15,10 +15,8 @@ from gruserve.conversion.importers.torch.weights import check_size, is_module
 from gruserve.conversion.importers.user_code import load_module
 from gruserve.errors import Refusal
 
-_ACTIVATIONS = (
-    "relu relu6 elu selu celu gelu silu mish tanh sigmoid softmax log_softmax softplus softsign leaky_relu hardtanh "
-    "hardsigmoid hardswish logsigmoid log_sigmoid glu dropout exp log sin cos abs"
-).split()
+_ACTIVATIONS = """relu relu6 elu selu celu gelu silu mish tanh sigmoid softmax log_softmax softplus softsign
+    leaky_relu hardtanh hardsigmoid hardswish logsigmoid log_sigmoid glu dropout exp log sin cos abs""".split()
 _PLAIN: dict[str, Any] = {"set": set, "frozenset": frozenset, "deque": deque}
 
 

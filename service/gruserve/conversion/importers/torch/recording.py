@@ -116,9 +116,9 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
             return self._taken_apart(lambda: kwargs["out"].copy_(op.overloadpacket(*args, **kwargs | {"out": None})))
         if name.endswith("_") and not name.endswith("__") and args and isinstance(args[0], torch.Tensor):
             return self._in_place(op, name[:-1], args, kwargs)
-        if name not in self._known and name not in _PASS_ON and name not in _PIECES and name != "item":
-            if (result := self._decomposed(op, args, kwargs)) is not NotImplemented:
-                return result
+        is_known = name in self._known or name in _PASS_ON or name in _PIECES or name == "item"
+        if not is_known and (result := self._decomposed(op, args, kwargs)) is not NotImplemented:
+            return result
         named, result = self._named(op, args, kwargs), op(*args, **kwargs)
         if name == "as_strided":
             named["is_dense"] = args[0].is_contiguous() and not args[0].storage_offset()

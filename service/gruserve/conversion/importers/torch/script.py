@@ -66,6 +66,7 @@ _ALWAYS: dict[str, Callable[..., Any]] = {
     for name in ("dtype", "device", "layout", "type", "is_cuda", "is_nested", "requires_grad")
 }  # fmt: skip
 _STATEMENTS = (ast.Assign, ast.AnnAssign, ast.Return, ast.If, ast.For, ast.While, ast.Pass, ast.Expr)
+_TYPES = {"Tensor": torch.Tensor, "int": int, "float": float, "list": list, "tuple": tuple, "dict": dict}
 _CONSTANTS = {"inf": math.inf, "nan": math.nan}
 
 
@@ -288,6 +289,8 @@ class Code:
             case ast.Call(ast.Name("annotate" | "unchecked_cast"), [kind, given]):
                 value, name = self.value(given, scope), _dotted(kind)
                 return value.item() if isinstance(value, torch.Tensor) and name in ("int", "float", "number") else value
+            case ast.Call(ast.Name("isinstance"), [given, kind]) if _dotted(kind) in _TYPES:
+                return isinstance(self.value(given, scope), _TYPES[_dotted(kind)])
             case ast.Call(function, args, keywords):
                 called = self._operators.get(_dotted(function)) or self.value(function, scope)
                 if not (_dotted(function) in self._operators or isinstance(called, partial)):

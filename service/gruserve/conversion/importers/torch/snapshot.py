@@ -85,9 +85,10 @@ class Snapshot:
                     self._add(attribute, (*path, str(key)), item, depth)
         elif isinstance(value, torch.nn.Module):
             self._add_object(path, value, 0)
-        elif isinstance(getattr(value, "__dict__", None), dict) and not isinstance(value, ModuleType):
-            if depth < _DEEPEST_HELPER:
-                self._add_object(path, value, depth + 1)
+        elif isinstance(value, ModuleType):
+            return
+        elif depth < _DEEPEST_HELPER and isinstance(getattr(value, "__dict__", None), dict):
+            self._add_object(path, value, depth + 1)
 
 
 def outside_values(root: Any) -> dict[str, str]:

@@ -89,7 +89,8 @@ class Tracer:
                 name, near = list(self._flat.inputs)[group[0][0]], with_large.line and f" near {with_large.line}"
                 warnings.append(
                     f"forward takes another course{near} when axis {group[0][1]} of {name!r} is as long as "
-                    f"{large[0].sizes[group]}, and the bundle always takes the example's; keep requests as short as that needs"
+                    f"{large[0].sizes[group]}, and the bundle always takes the example's; "
+                    "keep requests as short as that needs"
                 )
         moved = any(size != self._given(group) for group, size in fixed.items())
         return Traced(self._declared(found, fixed), warnings, moved)
@@ -160,9 +161,9 @@ class Tracer:
             # Packing takes fewer lengths than rows, so a vector is tried together with other axes first.
             for subset in sorted(_subsets([each for each in axes if sizes[each] == size]), key=self._lacks_vector):
                 is_new = not any(each in group for each in subset for group in free)
-                if is_new and len({self._given((each,)) for each in subset}) == 1:
-                    if any(self._accepts(start | {subset: n}) for n in (size + 1, 2 * size, 4 * size)):
-                        free[subset] = size
+                is_group = is_new and len({self._given((each,)) for each in subset}) == 1
+                if is_group and any(self._accepts(start | {subset: n}) for n in (size + 1, 2 * size, 4 * size)):
+                    free[subset] = size
         return free if self._accepts(free) else {group: size for group, size in free.items() if self._given(group) > 1}
 
     def _lacks_vector(self, group: Group) -> bool:
@@ -197,10 +198,10 @@ class Tracer:
                 tensors[number] = tensors[number].index_select(axis, places)
         for group, size in sizes.items():
             for number, x in enumerate(self._example):
-                if x.ndim == 1 and x.dtype in (torch.int32, torch.int64) and x.max() == self._given(group):
-                    if all(number != each for each, _ in group):
-                        is_longest = (tensors[number] == x.max()) & stretches
-                        tensors[number] = tensors[number].masked_fill(is_longest, size).clamp(max=size)
+                is_counts = x.ndim == 1 and x.dtype in (torch.int32, torch.int64)
+                if is_counts and x.max() == self._given(group) and all(number != each for each, _ in group):
+                    is_longest = (tensors[number] == x.max()) & stretches
+                    tensors[number] = tensors[number].masked_fill(is_longest, size).clamp(max=size)
         return tensors
 
 

@@ -19,8 +19,8 @@ from gruserve.conversion.onnx.edit import END
 from gruserve.conversion.onnx.formulas import Formula
 
 for _name, _fill in (("zeros", 0), ("empty", 0), ("ones", 1), ("full", None)):
-    RULES[_name] = RULES[f"new_{_name}"] = RULES[f"{_name}_like"] = lambda b, x=None, size=None, fill_value=_fill, **_: (
-        b.filled(fill_value, x.shape if size is None else size)
+    rule(f"{_name} new_{_name} {_name}_like")(
+        lambda b, x=None, size=None, fill_value=_fill, **_: b.filled(fill_value, x.shape if size is None else size)
     )
 RULES["empty_strided"] = RULES["empty_permuted"] = RULES["new_empty_strided"] = RULES["empty"]
 RULES["zero"] = RULES["zeros_like"]
@@ -56,7 +56,9 @@ def _eye(b: Writer, **_: Any) -> str:
 
 
 @rule("as_strided")
-def _as_strided(b: Writer, x: Value, size: list[Size], stride: list[Size], storage_offset: Size | None, is_dense: bool) -> str:
+def _as_strided(
+    b: Writer, x: Value, size: list[Size], stride: list[Size], storage_offset: Size | None, is_dense: bool
+) -> str:
     if not is_dense:
         raise Untranslatable("uses as_strided on a view; use unfold")
     places = b.of(storage_offset or 0)

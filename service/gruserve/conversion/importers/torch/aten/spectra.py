@@ -13,10 +13,10 @@ from gruserve.conversion.importers.torch.aten.values import RULES, Size, Untrans
 Pair = tuple[str, str]
 # Linear in all their complex operands together, so each part goes through alone.
 _PARTWISE = set(
-    "view reshape _unsafe_view flatten squeeze unsqueeze transpose t permute expand repeat select slice select_scatter "
-    "slice_scatter cat stack flip roll unfold pad constant_pad_nd index index_select gather index_put copy to _to_copy "
-    "type_as add sub rsub neg sum mean cumsum where masked_fill fill full zeros zeros_like new_zeros empty empty_like "
-    "new_empty zero".split()
+    """view reshape _unsafe_view flatten squeeze unsqueeze transpose t permute expand repeat select slice
+    select_scatter slice_scatter cat stack flip roll unfold pad constant_pad_nd index index_select gather
+    index_put copy to _to_copy type_as add sub rsub neg sum mean cumsum where masked_fill fill full zeros
+    zeros_like new_zeros empty empty_like new_empty zero""".split()
 )
 _OPERANDS = ("x", "other", "src", "value", "values", "fill_value", "tensors")
 # Linear in each of two operands.

@@ -215,7 +215,7 @@ class _Translation:
         """A tensor that Python or NumPy made may follow the sizes too."""
         b, first = self._b, tensors[0]
         if all(
-            each.data_ptr() == first.data_ptr() and each.shape == first.shape or torch.equal(each, first)
+            (each.data_ptr() == first.data_ptr() and each.shape == first.shape) or torch.equal(each, first)
             for each in tensors
         ):
             return b.results
