@@ -79,6 +79,10 @@ class Bench:
             return self.launcher.gruserve(bundle, "--device", "cpu")
         if name == "gruserve with Keras's export":
             return self.launcher.gruserve(self.workload.bundle_of_export)
+        if name.startswith("gruserve with PyTorch's "):
+            return self.launcher.gruserve(self.workload.bundle_of_pytorch(name.rpartition(" ")[2]))
+        if name == "PyTorch behind FastAPI":
+            return self.launcher.pytorch(self.workload.weights)
         if name.startswith("gruserve"):
             return self.launcher.gruserve(bundle)
         return self.launcher.peer(name, bundle / "model.onnx")

@@ -142,15 +142,20 @@ def keras_rows() -> list[Row]:
         rows.append(
             Row("graph", f"`model.onnx`, one row of {title}", ours.figure(""), keras.figure("Keras's export"), target)
         )
-    for title, *traffic in (
-        ("HTTP JSON step", JsonSteps, 64),
-        ("`/predict` with a binary body", BinaryPredictions, 32),
-    ):
-        exported = served("gruserve with Keras's export", *traffic, label="its ONNX export")
-        saved = served("gruserve with Keras's file", *traffic, label="its `.keras` file")
-        rows.append(Row("export", f"Keras's export, converted: {title}", exported, saved, 1.1))
     ours, keras = (Measure(measures.conversion, (by,), 2).figure(by, "wall_ms") for by in ("gruserve", "Keras"))
     return [*rows, Row("convert", "Converting a Keras file", ours, keras, 1 / 5)]
+
+
+def source_rows() -> list[Row]:
+    """The same weights, converted from other sources."""
+    rows = []
+    sources = {"Keras's export": "export", "PyTorch's nn.GRU": "pytorch", "PyTorch's GRUCell": "pytorch"}
+    for source, group in sources.items():
+        for title, *traffic in (("HTTP JSON step", JsonSteps, 64), ("binary `/predict`", BinaryPredictions, 32)):
+            saved = served("gruserve with Keras's file", *traffic, label="from the `.keras` file")
+            rows.append(Row(group, f"From {source}: {title}", served(f"gruserve with {source}", *traffic), saved, 1.1))
+    ours, plain = (served(name, JsonSteps, 64) for name in ("gruserve with PyTorch's nn.GRU", "PyTorch behind FastAPI"))
+    return [*rows, Row("pytorch", "From PyTorch's nn.GRU: HTTP JSON step", ours, plain, 1 / 4)]
 
 
 def gpu_rows() -> list[Row]:
@@ -165,7 +170,7 @@ def gpu_rows() -> list[Row]:
     ]
 
 
-ROWS = [*step_rows(), *predict_rows(), *latency_rows(), *redis_rows(), *memory_rows(), *keras_rows()]
+ROWS = [*step_rows(), *predict_rows(), *latency_rows(), *redis_rows(), *memory_rows(), *keras_rows(), *source_rows()]
 GPU_ROWS = gpu_rows()
 GROUPS = list(dict.fromkeys(row.group for row in ROWS + GPU_ROWS))
 

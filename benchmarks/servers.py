@@ -86,11 +86,17 @@ class Launcher(contextlib.ExitStack):
         command = [program, "--bind", HOST, "--port", port, "--save", "", "--dir", self._scratch]
         return self.enter_context(self._running("Redis", port, command, {}, None))
 
+    def pytorch(self, weights: Path) -> Server:
+        port = _free_port()
+        command = [sys.executable, PROGRAMS / "fastapi_server.py", port, "pytorch_models"]
+        variables = {"PEER_WEIGHTS": str(weights)}
+        return self.enter_context(self._running("FastAPI", port, command, variables, "/openapi.json"))
+
     def peer(self, name: str, graph: Path) -> Server:
         python, port = python_for(name, self._gpu is not None), _free_port()
         variables = {"PEER_GRAPH": str(graph), "PEER_GPU": "" if self._gpu is None else str(self._gpu)}
         if name == "FastAPI":
-            command, ready = [python, PROGRAMS / "fastapi_server.py", port], "/openapi.json"
+            command, ready = [python, PROGRAMS / "fastapi_server.py", port, "peer_model"], "/openapi.json"
         elif name == "mosec":
             command = [python, PROGRAMS / "mosec_server.py", "--address", HOST, "--port", port]
             command += ["--timeout", 60_000, "--log-level", "error", "--path", self._scratch / "mosec"]

@@ -84,6 +84,10 @@ class Workload:
         run_quietly(*convert_command(folder / "export.onnx", folder / "model"))
         return folder / "model"
 
+    def bundle_of_pytorch(self, form: str) -> Path:
+        run_quietly(sys.executable, PROGRAMS / "pytorch_models.py", self.weights, form, self.scratch / form / "model")
+        return self.scratch / form / "model"
+
     def answers(self, sessions: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """[..., OUTPUTS]: what each session gives on that step, counted from 0."""
         missing = range(len(self._answers), np.max(steps) + 1)

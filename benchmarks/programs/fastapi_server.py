@@ -1,15 +1,15 @@
 """Plain FastAPI as one would first write it, on its fastest settings: pydantic, `async def`, no batching."""
 
 import sys
+from importlib import import_module
 
 import numpy as np
 import uvicorn
 from fastapi import FastAPI
-from peer_model import PeerModel
 from pydantic import BaseModel
 
 app = FastAPI()
-model = PeerModel()
+model = import_module(sys.argv[2]).PeerModel()
 
 
 class Step(BaseModel):

@@ -1,4 +1,4 @@
-"""Each how-to's own code blocks, run in their order on a model that Keras has just made."""
+"""Each how-to's own code blocks, run in their order on a model that its framework has just made."""
 
 import csv
 from pathlib import Path
@@ -9,8 +9,6 @@ from sklearn.preprocessing import MinMaxScaler
 
 from tests.support.manual import follow_page
 from tests.support.servers import assert_close
-
-pytestmark = pytest.mark.tensorflow
 
 
 @pytest.fixture
@@ -37,6 +35,7 @@ def read_table(name):
     return list(csv.reader(Path(name).read_text().splitlines()))[1:]
 
 
+@pytest.mark.tensorflow
 def test_forecasting_from_sensor_readings(follow):
     from keras import layers
 
@@ -57,6 +56,7 @@ def test_forecasting_from_sensor_readings(follow):
     assert_close([float(table[26][2])], degrees(readings[3:27]))
 
 
+@pytest.mark.tensorflow
 def test_classifying_text(follow):
     from keras import layers
     from tf_keras.preprocessing.sequence import pad_sequences
@@ -79,6 +79,7 @@ def test_classifying_text(follow):
     assert list(reply["labels"].values()) == [labels[:2]]
 
 
+@pytest.mark.tensorflow
 def test_streaming_audio_features(follow):
     from keras import layers
 
@@ -91,3 +92,22 @@ def test_streaming_audio_features(follow):
     assert_close(np.concatenate(names["scores"]), scores[0])
     assert names["heard"] == [["silence", "speech", "wake"][index] for index in scores[0].argmax(1)]
     assert_close([np.concatenate(pieces) for pieces in names["all_scores"]], scores)
+
+
+@pytest.mark.torch
+def test_serving_a_pytorch_model(follow):
+    import torch
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gru, self.fc = torch.nn.GRU(3, 5, batch_first=True), torch.nn.Linear(5, 3)
+
+        def forward(self, x):
+            return self.fc(self.gru(x)[0][:, -1])
+
+    model, scaler = Net(), MinMaxScaler().fit(np.random.default_rng(0).normal([0, 10, 0], 1, (30, 3)))
+    _, [reply] = follow("how-to-serve-pytorch.md", "unused", model=model, example=torch.zeros(2, 5, 3), scaler=scaler)
+    scores = model(torch.tensor(scaler.transform([[0.1, 9.7, 0.4], [0.3, 9.9, 0.2]])).float()[None]).detach()
+    assert_close(reply["outputs"]["output"], scores)
+    assert reply["labels"]["output"] == [["rest", "walk", "run"][scores.argmax()]]

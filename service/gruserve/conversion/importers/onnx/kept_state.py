@@ -1,4 +1,4 @@
-"""Gives a time axis to a graph that takes one frame a call, and keeps its state in variables or attributes."""
+"""Gives a time axis to a graph that takes one frame a call, and keeps its state in variables."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -35,7 +35,8 @@ class Sandbox:
             self._child = Child(ONE_THREAD)
         seconds, memory_bytes = limits_for(self.weight_bytes, self._cpu_seconds)
         try:
-            return self._child.call(_within, seconds, memory_bytes, partial(function, *args, **kwargs))
+            result: Result = self._child.call(_within, seconds, memory_bytes, partial(function, *args, **kwargs))
+            return result
         except OutOfTime:
             raise NeverEnds(f"one small input took more than {seconds:.0f} s of CPU time") from None
         except ChildFailed as failure:

@@ -205,9 +205,8 @@ def _by_position(raising: Raising, node: NodeProto) -> list[Value] | None:
             continue
         for name, value in raising.values.items():
             for axis in value.type.time_axes:
-                counted = [
-                    np.array_equal(np.ravel(run.trace[places].value), range(run.shape(name)[axis])) for run in runs
-                ]
+                seen = [(np.asarray(run.trace[places].value), run.shape(name)[axis]) for run in runs]
+                counted = [np.array_equal(found.ravel(), range(length)) for found, length in seen]
                 if all(counted) and isinstance(length := value.shape[axis], Length) and length.is_whole:
                     return raising.island(node, {at: FramesLeft(length).giving([lengths.type], lengths)[0]})
     return None

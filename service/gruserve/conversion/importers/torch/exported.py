@@ -42,7 +42,7 @@ class Exported(torch.nn.Module):  # type: ignore[misc]
         graph, signature = module["graph"], module["signature"]
         operators = dict(_screened(graph))
         # In a closure, where the search for state doesn't look.
-        self._program = lambda: (graph, signature, operators)
+        self._program: Callable[[], Any] = lambda: (graph, signature, operators)
         self._out_spec = json.loads(module["module_call_graph"][0]["signature"]["out_spec"])[1]
         self._held: dict[str, str] = {}
         self.example: list[Any] = []

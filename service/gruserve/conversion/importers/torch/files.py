@@ -192,7 +192,7 @@ def load(data: bytes) -> Any:
 
 
 def _text(key: Any) -> str:
-    return "" + key
+    return "".join([key])
 
 
 class _Reader(Unpickler):

@@ -14,7 +14,7 @@ from gruserve.conversion.importers.torch.weights import Contents, Place, StateDi
 from gruserve.conversion.importers.user_code import blamed_on
 from gruserve.errors import Refusal
 
-USUAL_PLACES = [("state_dict",), ("model_state_dict",), ("model",), ("model_state",), ("net",)]
+USUAL_PLACES: list[Place] = [("state_dict",), ("model_state_dict",), ("model",), ("model_state",), ("net",)]
 _OF_TRAINING = re.compile(r"^[^.]*(loss|criterion|metric)[^.]*\.", re.IGNORECASE)
 _MOST_NAMED = 6
 

@@ -25,7 +25,7 @@ def operator(namespace: str, name: str) -> Any:
     """An operator of PyTorch's own, with all its overloads."""
     if re.search("quantiz", f"{namespace} {name}"):
         raise Unreadable(QUANTIZED)
-    found = getattr(torch.ops.aten, name, None) if namespace == "aten" and not _BARRED.fullmatch(name) else None
+    found: Any = getattr(torch.ops.aten, name, None) if namespace == "aten" and not _BARRED.fullmatch(name) else None
     schemas = (
         [getattr(found, overload)._schema for overload in found.overloads()] if hasattr(found, "overloads") else []
     )

@@ -105,7 +105,7 @@ class Rebuilder:
         if isinstance(kind, type) and issubclass(kind, tuple):
             return kind(*self(value.args))
         if isinstance(kind, type) and not value.args:
-            made = kind.__new__(kind)
+            made = kind.__new__(kind)  # type: ignore[call-overload]
         else:
             made = _Absent(value.path) if is_module(value) or not (state or value.entries) else _Settings(value.path)
         self._built[id(value)] = made

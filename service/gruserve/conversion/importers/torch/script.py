@@ -89,7 +89,7 @@ class Scripted(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, code: "Code", path: str) -> None:
         super().__init__()
         self._attributes: dict[str, Any] = {}
-        self._kind = lambda: (code, code.definition(path))
+        self._kind: Callable[[], tuple[Code, _Class]] = lambda: (code, code.definition(path))
 
     @property
     def forward_parameters(self) -> list[inspect.Parameter]:

@@ -18,7 +18,6 @@ _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module())) - {*ATTRIBUTE_DICTS, "trai
 _LARGEST_STATE = 2**20
 _LONGEST_CONTAINER = 10_000
 _DEEPEST_HELPER = 3
-_CONTAINERS = list | dict | deque | set
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +77,7 @@ class Snapshot:
         elif isinstance(value, np.ndarray):
             if value.size <= _LARGEST_STATE and not value.dtype.hasobject:
                 self._contents.append((attribute, value, None, value.copy()))
-        elif isinstance(value, _CONTAINERS | tuple):
+        elif isinstance(value, list | dict | deque | set | tuple):
             if len(value) <= _LONGEST_CONTAINER:
                 self._contents += [] if isinstance(value, tuple) else [(attribute, value, None, _shallow(value))]
                 for key, item in value.items() if isinstance(value, dict) else enumerate(value):

@@ -123,7 +123,7 @@ def _weights_of(module: PickledObject) -> Iterator[tuple[str, StoredTensor]]:
 
 def users_classes(contents: Contents) -> list[str]:
     """The classes from outside PyTorch of the modules that hold weights."""
-    pending, found = list(contents.modules.values()), {}
+    pending, found = list(contents.modules.values()), dict[PickledObject, None]()
     while pending:
         module = pending.pop()
         children = [child for child in module.state["_modules"].values() if is_module(child) and child not in found]

@@ -46,7 +46,7 @@ def _attention(
     if dropout_p:
         raise Untranslatable(RANDOM)
     f, keys = b.f, b.move_axis(b.of(key), key.rank, key.rank - 1, key.rank - 2)
-    scores = f("Mul", f("MatMul", b.of(query), keys), scale or 1 / math.sqrt(query.shape[-1]))  # type: ignore[arg-type]
+    scores = f("Mul", f("MatMul", b.of(query), keys), scale or 1 / math.sqrt(query.shape[-1]))
     if is_causal:
         rows, columns = (b.arange(b.vector([each.shape[-2]])) for each in (query, key))
         scores = f("Where", b.op("Less", b.unsqueeze(rows, 1), columns), -math.inf, scores)

@@ -86,7 +86,7 @@ def _view(b: Writer, x: Value, size: Sequence[Size] | None = None, shape: Sequen
 def _flatten(b: Writer, x: Value, start_dim: int, end_dim: int) -> str:
     start, end = (axis % (x.rank or 1) for axis in (start_dim, end_dim))
     merged = b.result.shape[start]
-    return _view(b, x, [*x.shape[:start], -1 if isinstance(merged, Varying) else merged, *x.shape[end + 1 :]])
+    return str(_view(b, x, [*x.shape[:start], -1 if isinstance(merged, Varying) else merged, *x.shape[end + 1 :]]))
 
 
 @rule("squeeze")

@@ -191,7 +191,7 @@ def _stacked(b: Writer, parts: Pair) -> str:
     return b.op("Concat", *(b.unsqueeze(part, b.result.rank - 1) for part in parts), axis=b.result.rank - 1)
 
 
-COMPLEX_RULES: dict[str, Callable[..., Any]] = {
+COMPLEX_RULES: dict[str, Any] = {
     "complex": lambda b, real, imag: tuple(RULES["copy"](b, b.result, each) for each in (real, imag)),
     "polar": lambda b, abs, angle: _polar(b, b.of(abs), b.of(angle)),
     "view_as_complex": lambda b, x: tuple(b.pick(b.of(x), at, x.rank - 1) for at in (0, 1)),

@@ -136,7 +136,7 @@ class Writer(Builder):
         """In the type of the result."""
         return self.of(x, self.result.dtype)
 
-    def of(self, x: Any, dtype: Any = None) -> str:
+    def of(self, x: Any, dtype: Any = None) -> str:  # type: ignore[override]
         """The name of a tensor or a number."""
         if isinstance(x, Varying):
             name = self.once(("scalar", x), lambda: self.squeeze(self.follow(x), 0))
@@ -151,7 +151,7 @@ class Writer(Builder):
 
     def vector(self, sizes: Sequence[Size]) -> str:
         if not any(isinstance(size, Varying) for size in sizes):
-            return self.constant(sizes, np.int64)
+            return self.constant(np.array(sizes), np.int64)
         return self.shape(*(self.follow(size) if isinstance(size, Varying) else size for size in sizes))
 
     def filled(self, value: Any, sizes: Sequence[Size]) -> str:
