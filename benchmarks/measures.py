@@ -21,13 +21,14 @@ from benchmarks.workload import (
     PERIOD,
     PREDICT_FRAMES,
     STREAMS,
+    VARIANTS,
     Workload,
     check,
     convert_command,
     export_command,
     keras_files,
 )
-from gruserve.bundle import open_bundle
+from gruserve.bundle import STEP_GRAPH, open_bundle
 from gruserve.engine.device import CPU, Device, open_session
 from gruserve.engine.model import Model, load_model
 
@@ -50,11 +51,14 @@ class Bench:
         self.launcher = launcher
         self.device = device
         self.seconds = seconds
+        self._variants = {name: Workload(workload.size, workload.scratch, name) for name in VARIANTS} | {
+            "bare": workload
+        }
         self._servers: dict[str, Server] = {}
         self._traffic: dict[tuple[Any, ...], Traffic] = {}
 
     def server(self, name: str) -> Server:
-        """Every name that starts with "gruserve" is a server of its own."""
+        """Every name that starts with "gruserve" is a server of its own. Any may end with a comma and a variant."""
         if name not in self._servers:
             self._servers[name] = self._start(name)
         return self._servers[name]
@@ -62,17 +66,23 @@ class Bench:
     def traffic(self, name: str, kind: Callable[..., Any], *arguments: int) -> Any:
         key = (name, kind, *arguments)
         if key not in self._traffic:
-            self._traffic[key] = kind(self.server(name), self.workload, *arguments)
+            self._traffic[key] = kind(self.server(name), self._workload_of(name), *arguments)
         return self._traffic[key]
 
     @cached_property
     def engine(self) -> Model:
-        return load_model("model", self.workload.bundle, self.device)
+        """With the fused graph alone."""
+        fused = shutil.copytree(self.workload.bundle, self.workload.scratch / "fused", ignore=lambda *_: [STEP_GRAPH])
+        return load_model("model", fused, self.device)
+
+    def _workload_of(self, name: str) -> Workload:
+        return self._variants[name.partition(", ")[2] or "bare"]
 
     def _start(self, name: str) -> Server:
+        workload, name = self._workload_of(name), name.partition(", ")[0]
         if name == "Redis":
             return self.launcher.redis()
-        bundle = self.workload.bundle
+        bundle = workload.bundle
         if name == "gruserve on Redis":
             return self.launcher.gruserve(bundle, "--store", f"redis://{HOST}:{self.server('Redis').port}")
         if name == "gruserve on the CPU":
@@ -85,7 +95,7 @@ class Bench:
             return self.launcher.pytorch(self.workload.weights)
         if name.startswith("gruserve"):
             return self.launcher.gruserve(bundle)
-        return self.launcher.peer(name, bundle / "model.onnx")
+        return self.launcher.peer(name, bundle / "model.onnx", workload.scalers)
 
 
 def served(bench: Bench, name: str, kind: type[Traffic], *arguments: int) -> Sample:

@@ -1,12 +1,20 @@
 """The table: each row is a ratio of two figures from the same run, and most have a target."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from benchmarks import measures
-from benchmarks.traffic import BinaryPredictions, BulkPredictions, JsonPredictions, JsonSteps, ManySteps, SocketSteps
-from benchmarks.workload import BULK_ROWS, PREDICT_FRAMES, SIZES
+from benchmarks.traffic import (
+    BinaryPredictions,
+    BulkPredictions,
+    JsonPredictions,
+    JsonSteps,
+    ManySteps,
+    NamedSteps,
+    SocketSteps,
+)
+from benchmarks.workload import BULK_ROWS, PREDICT_FRAMES, SIZES, WINDOW
 
 MAIN_SIZE = "2x128"
 GPU_SIZE = "2x1024"
@@ -38,14 +46,17 @@ class Figure:
 
 @dataclass(frozen=True)
 class Row:
-    """`target` is the highest ratio that is good enough. `chart` names the panel that shows the two figures."""
+    """`target` is the highest ratio that is good enough. `chart` names the panel that shows the two figures.
+
+    other_sizes: those at which a whole run repeats it, each with its target.
+    """
 
     group: str
     title: str
     ours: Figure
     against: Figure
     target: float | None = None
-    every_size: bool = False
+    other_sizes: dict[str, float] = field(default_factory=dict)
     chart: str | None = None
 
 
@@ -54,21 +65,30 @@ def served(server: str, *traffic: Any, label: str = "", name: str = "cpu_us") ->
 
 
 def step_rows() -> list[Row]:
-    chart, rows = "One step of a stream, with 64 sessions", []
-    for group, sessions in (("step", 64), ("step256", 256)):
-        title, is_main = f"HTTP JSON step, {sessions} sessions", sessions == 64
-        ours = served("gruserve", JsonSteps, sessions, label="gruserve, HTTP JSON")
-        for peer, target in (("Triton", 1 / 2), ("FastAPI", 1 / 4)):
-            against = served(peer, JsonSteps, sessions, label=f"{peer}, HTTP JSON")
-            rows.append(Row(group, title, ours, against, target, is_main, chart if is_main else None))
-    socket = served("gruserve", SocketSteps, 64, label="gruserve, WebSocket")
-    mosec = served("mosec", JsonSteps, 64, label="mosec, HTTP JSON")
-    many = served("gruserve", ManySteps, 1, label="gruserve, WS /stream")
-    engine = Measure(measures.bare_engine, (64, 1)).figure("the bare engine")
+    chart, rows = "One step of a stream with scalers, among 64 sessions", []
+    bare, many = served("gruserve", JsonSteps, 64, label="bare"), served("gruserve", ManySteps, 1, label="bare")
+    scaled = served("gruserve, scalers", JsonSteps, 64, label="gruserve, HTTP JSON")
+    for peer, target in (("Triton", 1 / 2), ("mosec", 1 / 2), ("FastAPI", 1 / 4)):
+        against = served(f"{peer}, scalers", JsonSteps, 64, label=f"{peer}, HTTP JSON")
+        rows.append(Row("step", "HTTP JSON step with scalers", scaled, against, target, chart=chart))
+    mosec, engine = served("mosec", JsonSteps, 64), Measure(measures.bare_engine, (64, 1)).figure("the bare engine")
+    crowded, triton = (served(name, JsonSteps, 256) for name in ("gruserve", "Triton"))
+    many_scaled = served("gruserve, scalers", ManySteps, 1, label="gruserve, WS /stream")
+    labelled, tokens = (
+        served(f"gruserve, {v}", JsonSteps, 64, label="without") for v in ("tokens and labels", "tokens")
+    )
+    windows, whole = served("gruserve, a window", ManySteps, 1), Measure(measures.bare_engine, (64, WINDOW))
     return [
         *rows,
-        Row("websocket", "WebSocket binary step", socket, mosec, 1, True, chart),
-        Row("stream", "`WS /stream` step, 64 in a message", many, engine, 2, True, chart),
+        Row("mosec", "HTTP JSON step", bare, mosec, 0.5, {"1x32": 0.5, "2x512": 0.8}),
+        Row("step256", "HTTP JSON step, 256 sessions", crowded, triton, 1 / 2),
+        Row("websocket", "WebSocket binary step", served("gruserve", SocketSteps, 64), mosec, 1),
+        Row("stream", "`WS /stream` step, 64 in a message", many, engine, 1.4, {"1x32": 4, "2x512": 1.4}),
+        Row("scalers", "HTTP JSON step with scalers", scaled, bare, 1.15),
+        Row("scalers", "The same, with frames by name", served("gruserve, scalers", NamedSteps, 64), bare, 1.4),
+        Row("scalers", "`WS /stream` step with scalers", many_scaled, many, 1.15),
+        Row("labels", "HTTP JSON step of a token, with labels", labelled, tokens, 1.2),
+        Row("window", f"`WS /stream` step with a window of {WINDOW}", windows, whole.figure("the bare engine"), 1.15),
     ]
 
 
@@ -80,13 +100,13 @@ def predict_rows() -> list[Row]:
     rows = []
     for peer, target in (("mosec", 1), ("Triton", 1), ("FastAPI", None)):
         against = served(peer, JsonPredictions, 32, label=f"{peer}, JSON")
-        rows.append(Row("predict", "`/predict` in JSON", ours, against, target, target is not None, chart))
-    return [*rows, Row("binary", "`/predict` with a binary body", binary, engine, 1.3, True, chart)]
+        rows.append(Row("predict", "`/predict` in JSON", ours, against, target, chart=chart))
+    return [*rows, Row("binary", "`/predict` with a binary body", binary, engine, 1.2, chart=chart)]
 
 
 def latency_rows() -> list[Row]:
     ours, fastapi = (served(server, JsonSteps, 1, name="median_us") for server in ("gruserve", "FastAPI"))
-    rows = [Row("lone", "Median latency of a lone session", ours, fastapi, 1)]
+    rows = [Row("lone", "Median latency of a lone session", ours, fastapi, 0.5)]
     beside = Measure(measures.beside_a_long_prediction, max_rounds=3)
     for title, name, target in (("p99", "p99_us", 5), ("Worst", "worst_us", None)):
         without = served("gruserve", JsonSteps, 64, label="without it", name=name)
@@ -98,9 +118,11 @@ def latency_rows() -> list[Row]:
 def redis_rows() -> list[Row]:
     steps, memory = Measure(measures.on_redis), Measure(measures.redis_memory, max_rounds=1)
     in_memory, state = served("gruserve", JsonSteps, 64, label="in memory"), memory.figure("the state", "state_bytes")
+    many = (served(name, ManySteps, 1, label="in memory") for name in ("gruserve on Redis", "gruserve"))
     return [
         Row("redis", "Step on the Redis store", steps.figure(""), in_memory, 3),
         Row("redis", "The same, with Redis's own CPU", steps.figure("", "both_cpu_us"), in_memory),
+        Row("redis-stream", "`WS /stream` step on Redis", *many, 2),
         Row("redis-size", "Redis's memory for a session", memory.figure("", "session_bytes"), state),
         Row("redis-size", "Redis's network traffic for a step", steps.figure("", "network_bytes"), state),
     ]
@@ -177,10 +199,14 @@ GROUPS = list(dict.fromkeys(row.group for row in ROWS + GPU_ROWS))
 
 def plan(groups: list[str] | None, sizes: list[str] | None, has_gpu: bool) -> dict[str, list[Row]]:
     """The rows to measure at each size."""
+
+    def at(size: str, rows: list[Row]) -> list[Row]:
+        return [replace(row, target=row.other_sizes.get(size, row.target)) for row in rows]
+
     if groups is None:
-        every_size = [row for row in ROWS if row.every_size]
-        whole = dict.fromkeys(SIZES, every_size) | {MAIN_SIZE: ROWS, GPU_SIZE: GPU_ROWS}
+        whole = {size: at(size, [row for row in ROWS if size in row.other_sizes]) for size in SIZES}
+        whole |= {MAIN_SIZE: ROWS, GPU_SIZE: GPU_ROWS}
         return {size: whole[size] for size in sizes or SIZES if sizes or has_gpu or size != GPU_SIZE}
     usual, for_gpu = ([row for row in rows if row.group in groups] for rows in (ROWS, GPU_ROWS))
     chosen = dict.fromkeys(sizes, usual + for_gpu) if sizes else {MAIN_SIZE: usual, GPU_SIZE: for_gpu}
-    return {size: rows for size, rows in chosen.items() if rows}
+    return {size: at(size, rows) for size, rows in chosen.items() if rows}

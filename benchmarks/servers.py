@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import json
 import os
 import shutil
 import signal
@@ -92,14 +93,15 @@ class Launcher(contextlib.ExitStack):
         variables = {"PEER_WEIGHTS": str(weights)}
         return self.enter_context(self._running("FastAPI", port, command, variables, "/openapi.json"))
 
-    def peer(self, name: str, graph: Path) -> Server:
+    def peer(self, name: str, graph: Path, scalers: dict[str, object]) -> Server:
         python, port = python_for(name, self._gpu is not None), _free_port()
         variables = {"PEER_GRAPH": str(graph), "PEER_GPU": "" if self._gpu is None else str(self._gpu)}
+        variables["PEER_SCALERS"] = json.dumps(scalers)
         if name == "FastAPI":
             command, ready = [python, PROGRAMS / "fastapi_server.py", port, "peer_model"], "/openapi.json"
         elif name == "mosec":
             command = [python, PROGRAMS / "mosec_server.py", "--address", HOST, "--port", port]
-            command += ["--timeout", 60_000, "--log-level", "error", "--path", self._scratch / "mosec"]
+            command += ["--timeout", 60_000, "--log-level", "error", "--path", self._scratch / f"mosec-{port}"]
             ready = "/"
         else:
             command, ready = self._triton_command(python, port), "/v2/models/step/ready"
@@ -115,7 +117,7 @@ class Launcher(contextlib.ExitStack):
         stub = home / "python_backend_stubs" / sysconfig.get_python_version() / "triton_python_backend_stub"
         if not (home / "backends" / "python" / stub.name).exists():
             shutil.copy(stub, home / "backends" / "python")
-        repository = self._scratch / "triton"
+        repository = self._scratch / f"triton-{port}"
         for name, config in TRITON_MODELS.items():
             (repository / name / "1").mkdir(parents=True)
             (repository / name / "config.pbtxt").write_text(config)

@@ -15,7 +15,9 @@ from benchmarks.workload import (
     BULK_ROWS,
     FEATURES,
     FRAMES,
+    LABELS,
     LONG_FRAMES,
+    NAMES,
     OUTPUTS,
     PERIOD,
     PREDICT_FRAMES,
@@ -25,6 +27,8 @@ from benchmarks.workload import (
 )
 
 FRAME_JSON = [[json.dumps(values).encode() for values in stream] for stream in FRAMES.tolist()]
+NAMED_JSON = [[json.dumps(dict(zip(NAMES, frame, strict=True))).encode() for frame in each] for each in FRAMES.tolist()]
+TOKEN_JSON = [[b"%d" % (stream * PERIOD + step) for step in range(PERIOD)] for stream in range(STREAMS)]
 STEP_REPLY = np.dtype([("step", "<u8"), ("frames", "<u8"), ("y", "<f4", OUTPUTS)])
 TRITON_INPUT = b'"inputs":[{"name":"x","datatype":"FP32","shape":[1,%d,32],"data":%b}]'
 OUTPUT_OF = {
@@ -53,7 +57,13 @@ class Traffic:
     def read(self, replies: list[bytes]) -> np.ndarray:
         """[replies, ..., OUTPUTS]"""
         output_of = OUTPUT_OF[self.server.name]
-        return np.array([output_of(orjson.loads(reply)) for reply in replies]).reshape(len(replies), -1)
+        documents = list(map(orjson.loads, replies))
+        outputs = np.array(list(map(output_of, documents))).reshape(len(replies), -1)
+        if "labels" in self.workload.variant and [each["labels"]["y"] for each in documents] != [
+            LABELS[place] for place in outputs.argmax(1)
+        ]:
+            raise AssertionError(f"{self.server.name} gave wrong labels")
+        return outputs
 
     def expected(self, lane: int, numbers: np.ndarray) -> np.ndarray:
         raise NotImplementedError
@@ -86,6 +96,7 @@ class JsonSteps(Traffic):
     def __init__(self, server: Server, workload: Workload, sessions: int, lanes: int | None = None) -> None:
         super().__init__(server, workload, lanes or sessions)
         self.share = sessions // len(self.lanes)
+        self.texts = TOKEN_JSON if workload.takes_tokens else FRAME_JSON
         self.first_id = next(_id_blocks)
         if server.name == "gruserve":
             self._create(sessions)
@@ -93,7 +104,7 @@ class JsonSteps(Traffic):
     def request(self, lane: int, number: int) -> bytes:
         step, turn = divmod(number, self.share)
         session = lane * self.share + turn
-        values, session_id = FRAME_JSON[session % STREAMS][step % PERIOD], self.first_id + session
+        values, session_id = self.texts[session % STREAMS][step % PERIOD], self.first_id + session
         if self.server.name == "gruserve":
             return post(f"/sessions/{session_id}/steps", b'{"inputs":[%b],"step":%d}' % (values, step))
         if self.server.name == "Triton":
@@ -112,6 +123,14 @@ class JsonSteps(Traffic):
         each = sessions // len(self.lanes)
         lanes = [Lane(partial(create, lane)) for lane in range(len(self.lanes))]
         drive(self.server, lanes, lambda lane, _: lane.count < each)
+
+
+class NamedSteps(JsonSteps):
+    """Each frame is an object, by the names of its features."""
+
+    def __init__(self, server: Server, workload: Workload, sessions: int) -> None:
+        super().__init__(server, workload, sessions)
+        self.texts = NAMED_JSON
 
 
 class SocketSteps(JsonSteps):

@@ -1,5 +1,6 @@
 """The model, the frames that are sent to it, and the answers that it must give, by a plain float64 evaluation."""
 
+import shutil
 import sys
 from functools import cache, cached_property
 from pathlib import Path
@@ -20,6 +21,22 @@ TOLERANCE = 2e-5
 STREAMS = 17
 PERIOD = 251
 FRAMES = np.random.default_rng(0).normal(size=(STREAMS, PERIOD, FEATURES)).astype("<f4")
+WINDOW = 24
+NAMES = [f"sensor_{number}" for number in range(FEATURES)]
+LABELS = [f"class {number}" for number in range(OUTPUTS)]
+SCALERS = {
+    "input": {"mean": np.linspace(-1, 1, FEATURES).tolist(), "std": np.linspace(0.5, 2, FEATURES).tolist()},
+    "output": {"mean": np.linspace(10, 20, OUTPUTS).tolist(), "std": np.linspace(1, 3, OUTPUTS).tolist()},
+}
+_TABLES = {side: f"scaler = {{mean = {each['mean']}, std = {each['std']}}}\n" for side, each in SCALERS.items()}
+# The model.toml of each variant of the model.
+VARIANTS = {
+    "bare": "",
+    "scalers": f"[input]\nfeatures = {NAMES}\n{_TABLES['input']}[output]\n{_TABLES['output']}",
+    "tokens": "",
+    "tokens and labels": f"[output]\nlabels = {LABELS}\n",
+    "a window": f"window = {WINDOW}\n",
+}
 
 
 @cache
@@ -28,6 +45,7 @@ def keras_files() -> Path:
     folder = CACHE / f"models-{short_digest(program.read_text(), FRAMES.tobytes().hex())}"
     if not (folder / "finished").exists():
         folder.mkdir(parents=True, exist_ok=True)
+        np.save(folder / "frames.npy", FRAMES)
         run_quietly(python_for("Keras"), program, "write", folder)
         (folder / "finished").touch()
     return folder
@@ -48,10 +66,12 @@ def check(who: str, got: np.ndarray, expected: np.ndarray) -> None:
 
 
 class Workload:
-    def __init__(self, size: str, scratch: Path) -> None:
-        self.size = size
+    def __init__(self, size: str, scratch: Path, variant: str = "bare") -> None:
+        self.size, self.variant = size, variant
         self.scratch = scratch
-        self.checkpoint = keras_files() / f"{size}.keras"
+        self.takes_tokens = variant.startswith("tokens")
+        self.scalers = SCALERS if variant == "scalers" else {}
+        self.checkpoint = keras_files() / f"{size}{'-tokens' * self.takes_tokens}.keras"
         self.weights = keras_files() / f"{size}.npz"
         with np.load(self.weights) as arrays:
             *recurrent, self._kernel, self._bias = (array.astype("float64") for array in arrays.values())
@@ -62,8 +82,11 @@ class Workload:
 
     @cached_property
     def bundle(self) -> Path:
-        run_quietly(*convert_command(self.checkpoint, self.scratch / "model"))
-        return self.scratch / "model"
+        (folder := self.scratch / self.variant).mkdir()
+        if VARIANTS[self.variant]:
+            (folder / "model.toml").write_text(VARIANTS[self.variant])
+        run_quietly(*convert_command(Path(shutil.copy(self.checkpoint, folder)), folder / "model"))
+        return folder / "model"
 
     @cached_property
     def export(self) -> Path:
@@ -92,7 +115,7 @@ class Workload:
         """[..., OUTPUTS]: what each session gives on that step, counted from 0."""
         missing = range(len(self._answers), np.max(steps) + 1)
         if missing:
-            further = [self._advance(self._states, FRAMES[:, step % PERIOD]) for step in missing]
+            further = [self._answer(step) for step in missing]
             self._answers = np.concatenate([self._answers, further])
         return self._answers[steps, sessions % STREAMS]
 
@@ -106,6 +129,16 @@ class Workload:
                 y = self._advance(states, FRAMES[:1, step % PERIOD])
             np.save(file, y[0])
         return np.load(file)
+
+    def _answer(self, step: int) -> np.ndarray:
+        if self.variant == "a window":
+            states, steps = self._zeros(STREAMS), range(max(0, step + 1 - WINDOW), step + 1)
+            return [self._advance(states, FRAMES[:, each % PERIOD]) for each in steps][-1]
+        if not self.scalers:
+            return self._advance(self._states, FRAMES[:, step % PERIOD])
+        given, gives = self.scalers.values()
+        y = self._advance(self._states, (FRAMES[:, step % PERIOD] - given["mean"]) / given["std"])
+        return y * gives["std"] + gives["mean"]
 
     def _zeros(self, rows: int) -> list[np.ndarray]:
         return [np.zeros((rows, len(recurrent))) for _, recurrent, _ in self._layers]

@@ -17,11 +17,17 @@ def stack(frames, units: list[int]):
 
 def write(folder: Path) -> None:
     keras.utils.set_random_seed(0)
+    frames = np.load(folder / "frames.npy").reshape(-1, 32)
     for size, units in SIZES.items():
         x = keras.Input((None, 32), name="x")
         model = keras.Model(x, stack(x, units))
         model.save(folder / f"{size}.keras")
         np.savez(folder / f"{size}.npz", *model.get_weights())
+        # The same model behind a table of all the frames, so that a token stands for one.
+        tokens = keras.Input((None,), dtype="int32", name="x")
+        looking_up = keras.Model(tokens, stack(keras.layers.Embedding(*frames.shape)(tokens), units))
+        looking_up.set_weights([frames, *model.get_weights()])
+        looking_up.save(folder / f"{size}-tokens.keras")
     tokens = keras.Input((None,), dtype="int32", name="tokens")
     model = keras.Model(tokens, stack(keras.layers.Embedding(400_000, 128)(tokens), [128]))
     model.compile("adam", "mse")

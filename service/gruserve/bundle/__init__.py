@@ -20,6 +20,7 @@ MANIFEST = "manifest.json"
 PROBES = "probes.npz"
 ONNX_GRAPH = "model.onnx"
 CUDA_GRAPH = "model.cuda.onnx"
+STEP_GRAPH = "model.step.onnx"
 SAVED_MODEL = "saved_model"
 KERAS_MODEL = "model.keras"
 MAX_MANIFEST_BYTES = 256 * 2**20

@@ -17,6 +17,7 @@ from gruserve.bundle import (
     ONNX_GRAPH,
     PROBES,
     SAVED_MODEL,
+    STEP_GRAPH,
     Manifest,
     is_bundle,
     write_manifest,
@@ -31,6 +32,7 @@ from gruserve.conversion.importers.request import Imported, Request
 from gruserve.conversion.importers.state_pairs import likely_flags
 from gruserve.conversion.importers.tensorflow.fallback import saved_model_fallback
 from gruserve.conversion.keras_program import keras_program
+from gruserve.conversion.onnx.one_frame import write_one_frame_graph
 from gruserve.conversion.output_folder import staged
 from gruserve.conversion.verify.checks import Check, Verification
 from gruserve.errors import NotOnnx, Refusal
@@ -139,6 +141,8 @@ def write_bundle(
     verified = Verification(program, graph, imported.references, main)
     if (folder / CUDA_GRAPH).exists():
         verified.check_export(folder / CUDA_GRAPH)
+    if program.runtime == "onnx":
+        write_one_frame_graph(main, program.signature, folder / STEP_GRAPH)
     if "savedmodel" in formats and program.runtime == "onnx":
         from gruserve.conversion.exporters.savedmodel.writer import write_saved_model
 

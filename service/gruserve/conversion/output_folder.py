@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 
-from gruserve.bundle import CUDA_GRAPH, KERAS_MODEL, MANIFEST, ONNX_GRAPH, PROBES, SAVED_MODEL, is_bundle
+from gruserve.bundle import CUDA_GRAPH, KERAS_MODEL, MANIFEST, ONNX_GRAPH, PROBES, SAVED_MODEL, STEP_GRAPH, is_bundle
 from gruserve.checkpoints.discovery import checkpoints_in, digest_of, files_of, files_under
 from gruserve.errors import Refusal
 
@@ -15,7 +15,7 @@ from gruserve.errors import Refusal
 EXPORTS = (SAVED_MODEL, KERAS_MODEL)
 EXPORT_DIGESTS = ".exports"
 # The manifest is the first to go and the last to come, so that parts of two bundles never pass for one.
-PARTS = (MANIFEST, PROBES, ONNX_GRAPH, CUDA_GRAPH, *EXPORTS, EXPORT_DIGESTS)
+PARTS = (MANIFEST, PROBES, ONNX_GRAPH, CUDA_GRAPH, STEP_GRAPH, *EXPORTS, EXPORT_DIGESTS)
 STAGING_PREFIX = ".converting-"
 
 

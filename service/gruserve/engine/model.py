@@ -10,6 +10,7 @@ from gruserve.bundle.laws import zero_state
 from gruserve.engine.costs import estimate_on_cpu, measure_on_gpu, resized, time_run
 from gruserve.engine.cpus import allowed_cpus
 from gruserve.engine.device import CPU, Device
+from gruserve.engine.one_frame import with_one_frame_graph
 from gruserve.engine.probes import Probe, read_probe, replay
 from gruserve.engine.runner import Runner, brief, explain_failure, open_runner
 from gruserve.errors import BadInput, Overloaded, Refusal
@@ -30,7 +31,7 @@ class Model:
         self.signature = bundle.manifest.signature
         self.device = str(runner.device)
         self.placement = runner.placement
-        self._run = runner.run
+        self._run = with_one_frame_graph(runner, probe, bundle.manifest)
         self._input_names = [tensor.name for tensor in self.signature.inputs]
         self.probe = probe
         if runner.device.gpu is None:

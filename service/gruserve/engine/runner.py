@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from gruserve.bundle import CUDA_GRAPH, ONNX_GRAPH, SAVED_MODEL, Array, Bundle, Layer
+from gruserve.bundle import CUDA_GRAPH, ONNX_GRAPH, SAVED_MODEL, STEP_GRAPH, Array, Bundle, Layer
 from gruserve.bundle.laws import Run
 from gruserve.engine.binding import BoundSession
 from gruserve.engine.cpus import threads_for
@@ -34,6 +34,7 @@ class Runner:
     run: Run
     device: Device
     placement: dict[str, str]
+    open_one_frame: Callable[[], Run] | None = None
 
 
 def open_runner(bundle: Bundle, device: Device, cpus: int) -> Runner:
@@ -52,15 +53,23 @@ def open_runner(bundle: Bundle, device: Device, cpus: int) -> Runner:
         if lookups.unchecked and device.gpu is not None:
             log.warning("a GPU would not refuse ids that are out of range at %s", ", ".join(lookups.unchecked))
             return open_runner(bundle, CPU, cpus)
-    session = open_session(str(file), device, threads_for(manifest.weights_per_frame, cpus))
-    if device.gpu is None:
+    threads, signature = threads_for(manifest.weights_per_frame, cpus), manifest.signature
+
+    def guarded(run: Run) -> Run:
+        return lookups.guard(run) if lookups else run
+
+    def open_on_cpu(graph: Path) -> Run:
         # The public `run` repeats, in Python, checks that the native one makes anyway: a fifth of a lone step.
-        run: Run = partial(_run_natively, session._sess.run, manifest.signature.gives)
-        placement = on_cpu
-    else:
-        run = BoundSession(session, manifest.signature, device).run
-        placement = place_layers(manifest.layers, session.get_provider_graph_assignment_info(), device)
-    return Runner(lookups.guard(run) if lookups else run, device, placement)
+        return guarded(partial(_run_natively, open_session(str(graph), CPU, threads)._sess.run, signature.gives))
+
+    if device.gpu is None:
+        one_frame = bundle.folder / STEP_GRAPH
+        return Runner(
+            open_on_cpu(file), device, on_cpu, partial(open_on_cpu, one_frame) if one_frame.exists() else None
+        )
+    session = open_session(str(file), device, threads)
+    placement = place_layers(manifest.layers, session.get_provider_graph_assignment_info(), device)
+    return Runner(guarded(BoundSession(session, signature, device).run), device, placement)
 
 
 def place_layers(layers: Iterable[Layer], assignments: Iterable[Any], device: Device) -> dict[str, str]:

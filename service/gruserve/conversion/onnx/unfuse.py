@@ -1,7 +1,8 @@
 """Rewrites GRU, LSTM and RNN nodes: to the time-major layout, or as a Scan of plain operators."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -49,7 +50,7 @@ def unfuse(b: Builder, node: NodeProto, dtype: DTypeLike) -> None:
     make_time_major(b, node)
     direction = attributes(node).get("direction", "forward")
     backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
-    activations = _activations(node, len(backwards))
+    activations = activations_of(node, len(backwards))
     each = len(activations) // len(backwards)
     passes = [
         _Pass(b, node, dtype, index, activations[index * each : (index + 1) * each]).scan(backward)
@@ -62,7 +63,7 @@ def unfuse(b: Builder, node: NodeProto, dtype: DTypeLike) -> None:
     del node.output[:]
 
 
-def _activations(node: NodeProto, directions: int) -> list[_Activation]:
+def activations_of(node: NodeProto, directions: int) -> list[_Activation]:
     settings = attributes(node)
     usual = USUAL_ACTIVATIONS[node.op_type] * directions
     values = [list(settings.get("activation_alpha", [])), list(settings.get("activation_beta", []))]
@@ -76,38 +77,113 @@ def _activations(node: NodeProto, directions: int) -> list[_Activation]:
     return found
 
 
-class _Pass:
-    """One direction of one node."""
+class Cell(ABC):
+    """One frame of one direction of a node. Its nodes go into `body`, and those for its weights into `outer`."""
 
-    def __init__(self, outer: Builder, node: NodeProto, dtype: DTypeLike, index: int, acts: list[_Activation]) -> None:
-        self.outer, self.body = outer, outer.inner()
+    def __init__(
+        self, outer: Builder, body: Builder, node: NodeProto, dtype: DTypeLike, index: int, acts: list[_Activation]
+    ) -> None:
+        self.outer, self.body = outer, body
         self.node, self.dtype, self.index = node, dtype, index
         self.settings = attributes(node)
         self.units: int = self.settings["hidden_size"]
         self.op = Formula(self.body, dtype)
         self.activations = [partial(self._activate, *each) for each in acts]
-        self.width = self.units * {"GRU": 3, "LSTM": 4, "RNN": 1}[node.op_type]
-        self.recurrent = outer.transpose(self._input(2), 1, 0)
-        self.bias = self._input(3) or outer.constant(np.zeros(2 * self.width), dtype)
-        self.recurrent_bias = outer.slice(self.bias, 0, self.width, 2 * self.width)
+        self.state_slots = (5, 6) if node.op_type == "LSTM" else (5,)
+        width = self.units * {"GRU": 3, "LSTM": 4, "RNN": 1}[node.op_type]
+        bias = self.input(3) or outer.constant(np.zeros(2 * width), dtype)
+        self.input_bias, self.recurrent_bias = outer.slice(bias, 0, 0, width), outer.slice(bias, 0, width, 2 * width)
+
+    @abstractmethod
+    def from_frame(self, gate: int) -> str: ...
+
+    @abstractmethod
+    def from_state(self, gate: int, hidden: str) -> str: ...
+
+    @abstractmethod
+    def summed(self, gate: int, hidden: str) -> str: ...
+
+    def advance(self, *states: str) -> list[str]:
+        cells: dict[str, Callable[..., list[str]]] = {"GRU": self._gru, "LSTM": self._lstm, "RNN": self._rnn}
+        return cells[self.node.op_type](*states)
+
+    def input(self, index: int) -> str:
+        name = slot(self.node.input, index)
+        return name and self.outer.pick(name, self.index)
+
+    def part(self, value: str, gate: int) -> str:
+        return self.body.slice(value, -1, gate * self.units, (gate + 1) * self.units)
+
+    def _activate(self, formula: Callable[..., str], parameters: list[float], value: str) -> str:
+        return formula(self.op, value, *parameters)
+
+    def _clip(self, value: str) -> str:
+        limit = self.settings.get("clip")
+        return value if limit is None else self.op.clip(value, -limit, limit)
+
+    def _rnn(self, hidden: str) -> list[str]:
+        return [self.activations[0](self._clip(self.summed(0, hidden)))]
+
+    def _gru(self, hidden: str) -> list[str]:
+        op, (gate, candidate) = self.op, self.activations
+        update, reset = (gate(self._clip(self.summed(index, hidden))) for index in (0, 1))
+        if self.settings.get("linear_before_reset"):
+            summed = op("Add", self.from_frame(2), op("Mul", reset, self.from_state(2, hidden)))
+        else:
+            summed = self.summed(2, op("Mul", reset, hidden))
+        new = candidate(self._clip(summed))
+        return [op("Add", op("Mul", op("Sub", 1, update), new), op("Mul", update, hidden))]
+
+    def _lstm(self, hidden: str, memory: str) -> list[str]:
+        op, (squash, candidate, output), peepholes = self.op, self.activations, self.input(7)
+
+        def gate(index: int, seen: str) -> str:
+            value = self.summed(index, hidden)
+            if peepholes:
+                value = op("Add", value, op("Mul", self.part(peepholes, index), seen))
+            return squash(self._clip(value))
+
+        admit = gate(0, memory)
+        keep = op("Sub", 1, admit) if self.settings.get("input_forget") else gate(2, memory)
+        memory = op("Add", op("Mul", keep, memory), op("Mul", admit, candidate(self._clip(self.summed(3, hidden)))))
+        return [op("Mul", gate(1, memory), output(memory)), memory]
+
+
+class _Pass(Cell):
+    """As a Scan. All gates share one product, and those of all frames are made before it."""
+
+    def __init__(self, outer: Builder, node: NodeProto, dtype: DTypeLike, index: int, acts: list[_Activation]) -> None:
+        super().__init__(outer, outer.inner(), node, dtype, index, acts)
+        recurrent, op = outer.transpose(self.input(2), 1, 0), self.op
+        self._before = [self.body.takes(dtype) for _ in self.state_slots]
+        self._frame = self.body.takes(dtype)
+        self._project = cache(lambda hidden: op("Add", op("MatMul", hidden, recurrent), self.recurrent_bias))
+        self._sum = cache(lambda hidden: op("Add", self._frame, self._project(hidden)))
+
+    def from_frame(self, gate: int) -> str:
+        return self.part(self._frame, gate)
+
+    def from_state(self, gate: int, hidden: str) -> str:
+        return self.part(self._project(hidden), gate)
+
+    def summed(self, gate: int, hidden: str) -> str:
+        return self.part(self._sum(hidden), gate)
 
     def scan(self, backward: bool) -> list[str]:
         """The sequence, then each final state."""
         outer, body, frames = self.outer, self.body, self.node.input[0]
-        projected = outer.op("MatMul", frames, outer.transpose(self._input(1), 1, 0))
-        scanned = [outer.op("Add", projected, outer.slice(self.bias, 0, 0, self.width))]
+        projected = outer.op("MatMul", frames, outer.transpose(self.input(1), 1, 0))
+        scanned = [outer.op("Add", projected, self.input_bias)]
         zeros = outer.zeros(self.dtype, outer.size(frames, 1), self.units)
-        starts = [self._input(index) or zeros for index in ((5, 6) if self.node.op_type == "LSTM" else (5,))]
-        before = [body.takes(self.dtype) for _ in starts]
-        cells: dict[str, Callable[..., list[str]]] = {"GRU": self._gru, "LSTM": self._lstm, "RNN": self._rnn}
-        after = cells[self.node.op_type](body.takes(self.dtype), *before)
+        starts = [self.input(index) or zeros for index in self.state_slots]
+        after = self.advance(*self._before)
         output = after[0]
         if lengths := slot(self.node.input, 4):
             lengths = outer.unsqueeze(outer.cast(lengths, np.int64), 1)
             scanned.append(outer.op("Less", outer.unsqueeze(outer.arange(outer.size(frames, 0)), 1, 2), lengths))
             is_real = body.takes(np.bool_)
             output = self.op("Where", is_real, output, 0)
-            after = [body.op("Where", is_real, new, old) for new, old in zip(after, before, strict=True)]
+            after = [body.op("Where", is_real, new, old) for new, old in zip(after, self._before, strict=True)]
         for value in (*after, output):
             body.gives(value, self.dtype)
         way = [int(backward)] * len(scanned)
@@ -118,50 +194,3 @@ class _Pass:
             is_empty = outer.op("Equal", lengths, outer.constant(0))
             ends = [outer.op("Where", is_empty, outer.constant(0, self.dtype), end) for end in ends]
         return [sequence, *ends]
-
-    def _input(self, index: int) -> str:
-        name = slot(self.node.input, index)
-        return name and self.outer.pick(name, self.index)
-
-    def _activate(self, formula: Callable[..., str], parameters: list[float], value: str) -> str:
-        return formula(self.op, value, *parameters)
-
-    def _gate(self, value: str, index: int) -> str:
-        return self.body.slice(value, -1, index * self.units, (index + 1) * self.units)
-
-    def _project(self, hidden: str) -> str:
-        return self.op("Add", self.op("MatMul", hidden, self.recurrent), self.recurrent_bias)
-
-    def _clip(self, value: str) -> str:
-        limit = self.settings.get("clip")
-        return value if limit is None else self.op.clip(value, -limit, limit)
-
-    def _rnn(self, frame: str, hidden: str) -> list[str]:
-        return [self.activations[0](self._clip(self.op("Add", frame, self._project(hidden))))]
-
-    def _gru(self, frame: str, hidden: str) -> list[str]:
-        op, (gate, candidate) = self.op, self.activations
-        projected = self._project(hidden)
-        both = self._clip(op("Add", frame, projected))
-        update, reset = gate(self._gate(both, 0)), gate(self._gate(both, 1))
-        if self.settings.get("linear_before_reset"):
-            recalled = op("Mul", reset, self._gate(projected, 2))
-        else:
-            recalled = self._gate(self._project(op("Mul", reset, hidden)), 2)
-        new = candidate(self._clip(op("Add", self._gate(frame, 2), recalled)))
-        return [op("Add", op("Mul", op("Sub", 1, update), new), op("Mul", update, hidden))]
-
-    def _lstm(self, frame: str, hidden: str, memory: str) -> list[str]:
-        op, (squash, candidate, output) = self.op, self.activations
-        summed, peepholes = op("Add", frame, self._project(hidden)), self._input(7)
-
-        def gate(index: int, seen: str) -> str:
-            value = self._gate(summed, index)
-            if peepholes:
-                value = op("Add", value, op("Mul", self._gate(peepholes, index), seen))
-            return squash(self._clip(value))
-
-        admit = gate(0, memory)
-        keep = op("Sub", 1, admit) if self.settings.get("input_forget") else gate(2, memory)
-        memory = op("Add", op("Mul", keep, memory), op("Mul", admit, candidate(self._clip(self._gate(summed, 3)))))
-        return [op("Mul", gate(1, memory), output(memory)), memory]
