@@ -95,6 +95,8 @@ class Plan:
         for name, shape, dtype, start, check in self._views:
             feeds[name] = array = _aligned(np.ndarray(shape, dtype, body, start))
             check(array)
+            if name in self.codec.scaled:
+                feeds[name] = self.codec.scale(name, array)
         return Batch(feeds, self._first.rows, self._first.frames, None, self._first.as_one_call)
 
 

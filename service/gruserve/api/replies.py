@@ -35,7 +35,7 @@ def small_step_reply(reply: Reply) -> bytes:
     outputs, codec = reply.packing.unpack(reply.outputs), reply.layout.codec
     document = {"step": reply.step, "outputs": outputs}
     if codec.has_labels:
-        document["labels"] = codec.labels(outputs)
+        document["labels"] = reply.labels.of(reply.row) if reply.labels else codec.labels(outputs)
     return orjson.dumps(document, _plain, orjson.OPT_SERIALIZE_NUMPY)
 
 

@@ -24,6 +24,7 @@ class Codec:
         self.limits = limits
         self._processor = processor = Processor(signature, manifest.processing)
         self.describe, self.scaled, self.has_labels = processor.describe, processor.scaled, bool(processor.labelled)
+        self.scale = processor.scale
         self.looked_up = frozenset(processor.lookups)
         self._readers = {
             (tensor.name, batched): self.reader(role, tensor, batched=batched)
@@ -87,7 +88,8 @@ class Codec:
         return {name: _with_axes(value, added.get(name, [])) for name, value in values.items()}
 
     def read_unbatched(self, reader: TensorReader, value: Any) -> Array:
-        return self._scale(reader, self._decode(reader.tensor.name, value, False))
+        """Not yet scaled."""
+        return reader.read(self._decode(reader.tensor.name, value, False))
 
     def check_lengths(self, arrays: Mapping[str, Array], whole: bool) -> dict[str, Array]:
         """With any lengths that were left out, which stand for all frames however many there will be.

@@ -1,4 +1,4 @@
-"""Batches the work of all callers. It never waits for a batch to fill: it takes what queued during the last run."""
+"""Batches the work of all callers. It never waits for a batch to fill: it takes what has come so far."""
 
 import asyncio
 from collections import deque
@@ -23,6 +23,8 @@ PREDICTIONS_BATCH_S = 0.4
 MAX_BATCH_ROWS = 256
 # It takes this many passes of the event loop to write the last run's replies and read what the sockets already hold.
 PASSES_BEFORE_A_TURN = 4
+# While those keep bringing jobs, a turn is put off, so many times at most.
+MAX_DELAYS = 8
 
 
 @dataclass(slots=True)
@@ -41,6 +43,7 @@ class Lane:
         self._thread = ThreadPoolExecutor(1, f"gruserve-{name}")
         self._observe_rows = observe_rows
         self._turn_due = False
+        self._added = 0
         # The model and the frames of the run that has the thread.
         self.running: tuple[Model, int] | None = None
 
@@ -49,7 +52,11 @@ class Lane:
         if (queue := self._queues.get(key)) is None:
             queue = self._queues[key] = deque()
         queue.append(job)
+        self._added += 1
         self._ask_for_turn()
+
+    def is_about_to_run(self, model: Model) -> bool:
+        return self.running is None and any(queue[0].model is model for queue in self._queues.values())
 
     def close(self) -> None:
         self._queues.clear()
@@ -58,11 +65,13 @@ class Lane:
     def _ask_for_turn(self) -> None:
         if self._queues and not self._turn_due and self.running is None:
             self._turn_due = True
-            self._turn(PASSES_BEFORE_A_TURN)
+            self._turn(PASSES_BEFORE_A_TURN, MAX_DELAYS, self._added)
 
-    def _turn(self, passes: int) -> None:
+    def _turn(self, passes: int, delays: int, added: int) -> None:
+        if not passes and delays and added != self._added:
+            passes, delays, added = PASSES_BEFORE_A_TURN, delays - 1, self._added
         if passes:
-            asyncio.get_running_loop().call_soon(self._turn, passes - 1)
+            asyncio.get_running_loop().call_soon(self._turn, passes - 1, delays, added)
             return
         self._turn_due = False
         spent_s = 0.0
@@ -143,7 +152,7 @@ class SharedScheduler(Scheduler):
         return batches.run(model, batch)
 
     def runs_steps_like(self, model: Model, frames: int) -> bool:
-        return self._steps.running == (model, frames)
+        return self._steps.running == (model, frames) or self._steps.is_about_to_run(model)
 
     async def run(self, model: Model, batch: Batch, *, steps: bool = False) -> Result:
         lane = self._steps if steps else self._predictions

@@ -34,7 +34,8 @@ class Processor:
         self.decoded = self.texts | {spec.name for spec in processing.inputs if spec.features}
         self.scaled = frozenset(spec.name for spec in processing.inputs if spec.scaler)
         self.unscaled = frozenset(spec.name for spec in processing.outputs if spec.scaler)
-        self.labelled = frozenset(spec.name for spec in processing.outputs if spec.labels)
+        self._labels = {spec.name: np.array(spec.labels, object) for spec in processing.outputs if spec.labels}
+        self.labelled = frozenset(self._labels)
 
     def describe(self, tensor: Tensor) -> dict[str, Any]:
         entry: dict[str, Any] = {"name": tensor.name, "dtype": tensor.dtype, "shape": list(tensor.shape)}
@@ -72,7 +73,7 @@ class Processor:
 
     def scale(self, name: str, array: Array) -> Array:
         scaled = self._scalings[name].forward(array)
-        if not np.isfinite(scaled).all():
+        if 0 in np.isfinite(scaled).tobytes():
             raise BadInput(f"input {name!r} has a value that is too large for {scaled.dtype} once it is scaled")
         return scaled
 
@@ -88,7 +89,7 @@ class Processor:
             chosen = ((array if axis is None else array.squeeze(axis)) > spec.threshold).astype(np.intp)
         else:
             chosen = array.argmax(axis)
-        return _pick(spec.labels, chosen.tolist())
+        return self._labels[name][chosen, ...].tolist()
 
     def _decode_frames(self, name: str, value: Any, depth: int, bare: bool) -> Any:
         """`depth` lists lie around a frame. A bare frame is one value, in no list of its own."""
@@ -156,25 +157,26 @@ class _Scaling:
     def __init__(self, tensor: Tensor, scaler: Scaler) -> None:
         self._tensor, self._clip = tensor, scaler.clip
         self._axis = feature_axis(tensor)
+        self._is_last = self._axis == len(tensor.shape) - 1
         self._center, self._spread = np.array(scaler.center), np.array(scaler.spread)
 
+    @np.errstate(over="ignore")
     def forward(self, array: Array) -> Array:
         center, spread = self._aligned(array)
-        with np.errstate(over="ignore"):
-            scaled = (array - center) / spread
-            return np.asarray(scaled if self._clip is None else scaled.clip(*self._clip), self._tensor.dtype)
+        scaled = (array - center) / spread
+        return np.asarray(scaled if self._clip is None else scaled.clip(*self._clip), self._tensor.dtype)
 
+    @np.errstate(over="ignore", invalid="ignore")
     def inverse(self, array: Array) -> Array:
         center, spread = self._aligned(array)
-        with np.errstate(over="ignore", invalid="ignore"):
-            return np.asarray(array * spread + center, array.dtype)
+        return np.asarray(array * spread + center, array.dtype)
 
     def _aligned(self, array: Array) -> tuple[Array, Array]:
+        if self._is_last:
+            return self._center, self._spread
         if self._axis is None:
             return self._center[0], self._spread[0]
         behind = array.ndim - 1 - axis_in(self._tensor, self._axis, array.ndim)
-        if not behind:
-            return self._center, self._spread
         shape = (-1,) + (1,) * behind
         return self._center.reshape(shape), self._spread.reshape(shape)
 
@@ -191,10 +193,6 @@ def _as_tokens(row: Any) -> list[str] | None:
 def _check_size(name: str, rows: int, length: int) -> None:
     if rows * length > MAX_PADDED_IDS:
         raise TooLarge(f"input {name!r} pads to {rows * length} ids, over the limit of {MAX_PADDED_IDS}; send fewer")
-
-
-def _pick(labels: tuple[str, ...], chosen: Any) -> Any:
-    return labels[chosen] if isinstance(chosen, int) else [_pick(labels, item) for item in chosen]
 
 
 def _some(names: tuple[str, ...]) -> str:

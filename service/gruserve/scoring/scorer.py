@@ -97,8 +97,9 @@ class Scorer:
                 with _blaming(file, step[0]):
                     values = [record.values for record in step]
                     read = layout.read_values({column.tensor.name: column.value(values) for column in self._framed})
-                if isinstance(layout, WindowLayout):
-                    state = layout.slide(state, *read)[1]
+                    if isinstance(layout, WindowLayout):
+                        packing, [data], _ = layout.prepare(read[0], [read[1]])
+                        state = layout.slide(state, packing, data)[1]
                 keys.append(key)
                 steps.append(step)
                 inputs.append(lambda layout, session, read=read: read)

@@ -1,23 +1,33 @@
 """Steps of different sessions that run as one batch, held as columns. A lone step is a group of one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import repeat
+from operator import attrgetter
 
+from xxhash import xxh3_64_digest
+
+from gruserve.bundle import Array
 from gruserve.engine.batches import Batch, Result
 from gruserve.engine.model import Model
-from gruserve.sessions.layout import Layout
+from gruserve.sessions.layout import Layout, WindowLayout
 from gruserve.sessions.packing import NOTHING, Packing
 from gruserve.sessions.record import Session
 from gruserve.sessions.replay import ANSWERED, UNANSWERED, latest_replies
-from gruserve.sessions.steps import Reply, Steps, pick
+from gruserve.sessions.steps import Labels, Reply, Steps, pick
 
 # Above this, replies are dropped before they leave the replay window.
 MAX_REPLAY_BYTES = 2**20
 
+_step_of = attrgetter("step")
+
 
 @dataclass(slots=True)
 class Group:
-    """For each step, its session, the inputs that it runs on, and the digest of those that it brought."""
+    """For each step, its session and its inputs.
+
+    Once it is prepared, those are what the model runs on, and each step has the digest of the ones that it brought.
+    """
 
     model: Model
     layout: Layout
@@ -25,7 +35,8 @@ class Group:
     steps: Steps
     sessions: Sequence[Session]
     inputs: Sequence[bytes]
-    digests: Sequence[bytes]
+    digests: Sequence[bytes] = ()
+    feeds: dict[str, Array] | None = None
     replies: list[Reply] = field(default_factory=list)
 
     @property
@@ -41,14 +52,26 @@ class Group:
         """The indexes rise."""
         if len(indexes) == len(self.sessions):
             return self
-        columns = pick(self.sessions, indexes), pick(self.inputs, indexes), pick(self.digests, indexes)
+        columns = pick(self.sessions, indexes), pick(self.inputs, indexes), self.digests and pick(self.digests, indexes)
         return Group(self.model, self.layout, self.packing, self.steps.pick(indexes), *columns)
+
+    def prepared(self) -> list["Group"]:
+        """Windows that hold different numbers of frames can't share a batch."""
+        layout = self.layout
+        brought, inputs, feeds = layout.prepare(self.packing, self.inputs)
+        digests = list(map(xxh3_64_digest, inputs, repeat(brought.seed)))
+        if not isinstance(layout, WindowLayout):
+            return [Group(self.model, layout, brought, self.steps, self.sessions, inputs, digests, feeds)]
+        packings, held = zip(*[layout.slide(each.state, brought, data) for each, data in zip(self.sessions, inputs)])
+        windows = Group(self.model, layout, brought, self.steps, self.sessions, held, digests)
+        return [
+            replace(windows, packing=packing).pick([index for index, own in enumerate(packings) if own is packing])
+            for packing in dict.fromkeys(packings)
+        ]
 
     def batch(self) -> Batch:
         layout, sessions, count = self.layout, self.sessions, len(self.sessions)
-        feeds = self.packing.stack(self.inputs)
-        # A lone step's fault is told as its sender sees it, without a batch axis.
-        layout.check_values(feeds if count > 1 else self.packing.unpack(self.inputs[0]))
+        feeds = self.feeds or self.packing.stack(self.inputs)
         states = [bytes(layout.state.size)] * count if layout.window else [session.state for session in sessions]
         feeds |= layout.state.stack_stored(states)
         if layout.given.tensors:
@@ -60,12 +83,16 @@ class Group:
         """Changes every session and fills in `replies`, or raises before changing any."""
         layout, count = self.layout, len(self.sessions)
         packings, outputs, mark, states = [NOTHING] * count, [b""] * count, UNANSWERED, self.inputs
+        labels = None
         if result is not None:
             layout.codec.finish(result, with_state=not layout.window)
             (packings, outputs), mark = layout.outputs.unstack(result.outputs, count), ANSWERED
             if not layout.window:
                 states = layout.state.unstack(result.state, count)
-        join, replies = b"".join, self.replies
+            if layout.codec.has_labels and layout.rows_come_first:
+                labels = Labels(layout.codec, result.outputs)
+        join, steps = b"".join, map(_step_of, self.sessions)
+        self.replies = list(map(Reply, steps, repeat(layout), packings, outputs, repeat(labels), range(count)))
         columns = zip(self.steps.messages, self.sessions, self.digests, states, packings, outputs)
         for message, session, digest, state, packing, data in columns:
             if not message.pipelined:
@@ -74,7 +101,6 @@ class Group:
                 session.older_replies, earlier = session.replies, b""
             elif len(earlier := session.replies) > MAX_REPLAY_BYTES:
                 session.older_replies, earlier = b"", latest_replies(earlier, layout, MAX_REPLAY_BYTES)
-            replies.append(Reply(session.step, layout, packing, data))
             session.replies = join((earlier, digest, mark, packing.tag, data))
             session.step += 1
             session.state = state

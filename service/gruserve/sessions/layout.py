@@ -1,8 +1,6 @@
 """What a model's sessions take at creation and in each step, and what they keep in between."""
 
-import struct
 from collections.abc import Mapping, Sequence
-from itertools import chain, starmap
 from typing import Any
 
 import msgspec
@@ -12,8 +10,9 @@ from xxhash import xxh32_intdigest
 from gruserve.bundle import Array, Axis, Tensor
 from gruserve.bundle.axes import frame_axis
 from gruserve.engine.codec import Codec
-from gruserve.engine.tensors import STRUCT_CODES, TensorReader, without_batch
+from gruserve.engine.tensors import TensorReader, without_batch
 from gruserve.errors import BadInput, GruserveError, NotStreamable, TooLarge, VersionMismatch
+from gruserve.sessions.listed import step_packer
 from gruserve.sessions.packing import MAX_KEPT_PACKINGS, Packing, Packings
 from gruserve.sessions.record import Session
 
@@ -21,7 +20,8 @@ from gruserve.sessions.record import Session
 class Layout:
     """For a stream, which carries the model's own state.
 
-    raw_sizes: the sizes of binary message that have been seen to be right, and that need no change before they run.
+    inputs: as the model takes them, and as a binary message has them. sent: as values have them, until they are scaled.
+    raw_sizes: the sizes of binary message that have been seen to be right.
     shapes: a digest of the tensors that a session keeps as bytes, which two bundles of one version may not share.
     """
 
@@ -40,10 +40,14 @@ class Layout:
         self.zero_state = bytes(self.state.size)
         self.raw_sizes: dict[int, Packing] = {}
         self.batches = signature.batches
+        self.rows_come_first = all(tensor.batch_axis == 0 for tensor in signature.outputs)
         self.shapes = _digest(self.given.tensors, stepped if self.window else signature.state, signature.outputs)
-        self._takes_as_is = not self.window and (codec.scaled | codec.looked_up).isdisjoint(names)
-        self._plain_frame = _plain_frame(stepped[0]) if len(stepped) == 1 and self._takes_as_is else None
-        self._batch_readers = [TensorReader("input", tensor, batched=True) for tensor in stepped]
+        raw = [msgspec.structs.replace(t, dtype="float64") if t.name in codec.scaled else t for t in stepped]
+        self._scaled = codec.scaled.intersection(names)
+        self.sent = Packings(raw) if self._scaled else self.inputs
+        self._sent_sizes: dict[int, Packing] = {}
+        self._pack_listed = step_packer(raw, [codec.describe(tensor).get("features", ()) for tensor in stepped])
+        self._batch_readers = [codec.reader("input", tensor, batched=True) for tensor in stepped]
         self._readers = {t.name: codec.reader("input", t, batched=False) for t in [*stepped, *self.given.tensors]}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -61,36 +65,48 @@ class Layout:
         """The inputs that are given once, and the first state."""
         hint = "; inputs with a time axis come with each step, and the others at creation"
         given = self._read(self.codec.by_name("input", self.given.tensors, inputs, hint))
+        given |= {name: self.codec.scale(name, given[name]) for name in self.codec.scaled.intersection(given)}
         packing, data = self.given.pack(self.codec.check_lengths(given, whole=False))
         return packing.tag + data, self.zero_state if state is None else self.read_state(state)
 
     def read(self, inputs: Any, session: Session) -> tuple[Packing, bytes]:
         """A step's inputs: a binary message, values, or a function that reads them given this layout and the session.
 
-        Values that need no scaling may be left for `check_values`, which costs less for a whole batch.
+        Values may be left unchecked, and are never scaled: `prepare` does both for a whole batch.
         """
-        if callable(inputs):
-            read: tuple[Packing, bytes] = inputs(self, session)
-            return read
-        data = inputs if type(inputs) is bytes else self._pack_plainly(inputs)
-        if (packing := self.raw_sizes.get(len(data))) is not None:
+        if type(inputs) is bytes:
+            packing = self.raw_sizes.get(len(inputs))
+            return self._read_raw(inputs) if packing is None else (packing, inputs)
+        data = self._pack_listed(inputs)
+        if (packing := self._sent_sizes.get(len(data))) is not None:
             return packing, data
-        return self._read_raw(data) if data is inputs else self.read_values(inputs)
+        read: tuple[Packing, bytes] = inputs(self, session) if callable(inputs) else self.read_values(inputs)
+        return read
 
     def read_values(self, inputs: Any) -> tuple[Packing, bytes]:
         hint = "; inputs without a time axis come once, at creation" if self.given.tensors else ""
         values = self.codec.with_frames(self.codec.by_name("input", self.inputs.tensors, inputs, hint), batched=False)
-        packing, data = self.inputs.pack(self._read(values))
+        packing, data = self.sent.pack(self._read(values))
         self._check_lengths(packing)
-        if self._takes_as_is and packing.lengths == (packing.frames,) * len(packing.tensors):
-            if len(self.raw_sizes) >= MAX_KEPT_PACKINGS:
-                self.raw_sizes.clear()
-            self.raw_sizes[len(data)] = packing
+        if packing.lengths == (packing.frames,) * len(packing.tensors) and self.codec.looked_up.isdisjoint(values):
+            for sizes, alike in (self._sent_sizes, packing), (self.raw_sizes, self.inputs.of(packing.lengths)):
+                if len(sizes) >= MAX_KEPT_PACKINGS:
+                    sizes.clear()
+                sizes[alike.size] = alike
         return packing, data
 
-    def check_values(self, arrays: Mapping[str, Array]) -> None:
+    def prepare(self, packing: Packing, rows: Sequence[bytes]) -> tuple[Packing, Sequence[bytes], dict[str, Array]]:
+        """Checks and scales steps that have been read. Gives them as the model takes them: each alone, and stacked."""
+        feeds = packing.stack(rows)
+        # A lone step's fault is told as its sender sees it, without a batch axis.
+        checked = feeds if len(rows) > 1 else packing.unpack(rows[0])
         for reader in self._batch_readers:
-            reader.check_values(arrays[reader.tensor.name])
+            reader.check_values(checked[reader.tensor.name])
+        if not self._scaled:
+            return packing, rows, feeds
+        feeds |= {name: self.codec.scale(name, feeds[name]) for name in self._scaled}
+        packing = self.inputs.of(packing.lengths)
+        return packing, packing.unstack(feeds, len(rows)), feeds
 
     def reply_values(self, packing: Packing) -> int:
         return self.codec.reply_values(1, packing.most_frames)
@@ -111,19 +127,6 @@ class Layout:
             problem = f"must hold one or more whole frames of {frame_size} bytes, but has {len(data)} bytes"
             raise BadInput(f"a binary message for input {', '.join(map(repr, names))} {problem}")
         return self.read_values(self.inputs.of((frames,) * len(names)).unpack(data))
-
-    def _pack_plainly(self, frames: Any) -> bytes:
-        """The usual step, one list of frames of floats, needs no NumPy. Any other, or a faulty one, gives nothing."""
-        if type(frames) is dict and len(frames) == 1:
-            frames = frames.get(self.inputs.tensors[0].name)
-        if self._plain_frame is None or type(frames) is not list:
-            return b""
-        try:
-            data = b"".join(starmap(self._plain_frame.pack, frames))
-        except (TypeError, OverflowError, struct.error):
-            return b""
-        # struct takes true and false for 1 and 0, whose lowest bytes are zeros.
-        return b"" if data.find(b"\0\0") >= 0 and bool in map(type, chain.from_iterable(frames)) else data
 
     def _read(self, values: Mapping[str, Any]) -> dict[str, Array]:
         return {name: self.codec.read_unbatched(self._readers[name], value) for name, value in values.items()}
@@ -177,6 +180,9 @@ class WindowLayout(Layout):
                 # Its past replies were packed without their lengths.
                 session.shapes, session.replies, session.older_replies = self.shapes, b"", b""
         super().require_fit(session)
+
+    def reply_values(self, packing: Packing) -> int:
+        return self.codec.reply_values(1, self.window)
 
     def slide(self, state: bytes, packing: Packing, data: bytes) -> tuple[Packing, bytes]:
         """The window after a step."""
@@ -258,13 +264,6 @@ def _is_like(value: Any, empty: Array) -> bool:
     if isinstance(value, np.ndarray) and not value.size:
         value = value.tolist()
     return isinstance(value, list) and value == empty.tolist()
-
-
-def _plain_frame(tensor: Tensor) -> struct.Struct | None:
-    match without_batch(tensor):
-        case ("time", int(width)) if tensor.dtype in ("float32", "float64") and tensor.vocabulary is None:
-            return struct.Struct(f"<{width}{STRUCT_CODES[tensor.dtype]}")
-    return None
 
 
 def layout_of(codec: Codec, window: int) -> Layout:

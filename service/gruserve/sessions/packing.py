@@ -30,7 +30,7 @@ class Packing:
     seed: for digests, so that the same bytes in other shapes are other input.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], lengths: Sequence[int], frames_axes: Sequence[int | None]) -> None:
+    def __init__(self, tensors: Sequence[Tensor], lengths: tuple[int, ...], frames_axes: Sequence[int | None]) -> None:
         free = iter(lengths)
         self.tensors, self.lengths = tensors, lengths
         self.shapes = [tuple(a if isinstance(a, int) else next(free) for a in without_batch(t)) for t in tensors]

@@ -9,8 +9,6 @@ from itertools import count, repeat
 from operator import iadd
 from typing import Any
 
-from xxhash import xxh3_64_digest
-
 from gruserve.arguments import UNNUMBERED
 from gruserve.engine.scheduler import QUICK_S, Scheduler
 from gruserve.errors import GruserveError, Overloaded, TooLarge
@@ -156,6 +154,9 @@ class Stepper:
         pending, applied, spent_s = self._sort(steps, found), [], 0.0
         while pending:
             group = pending.pop()
+            if not group.digests:
+                pending += self._prepare(group)
+                continue
             seconds = group.seconds
             if spent_s + seconds > QUICK_S or self._scheduler.runs_steps_like(group.model, group.packing.most_frames):
                 self._scheduler.spawn(self._run_aside(group))
@@ -172,13 +173,13 @@ class Stepper:
             await self._commit(applied)
 
     def _sort(self, steps: Steps, sessions: Sequence[Any]) -> list[Group]:
-        """Answers retries and refusals at once, and groups the rest.
+        """Answers retries and refusals at once, and groups the rest by what they bring.
 
         This loop is much of what a step costs, so what it looked up for one step is first tried on the next.
         """
         lifetime, max_values = self._store.lifetime, self._limits.output_values
         idle_since = lifetime.clock() - lifetime.idle_timeout_s
-        inputs, digests = list(steps.inputs), [b""] * len(sessions)
+        inputs, retries = list(steps.inputs), []
         groups: dict[Hashable, tuple[Group, list[int]]] = {}
         layout: Any = None
         name = version = window = shapes = size = last_alike = None
@@ -198,20 +199,16 @@ class Stepper:
                     model, layout, size = loaded, self._versions.layout_for(loaded, session), None
                     name, version, window, shapes = session.model, session.version, session.window, session.shapes
                 if type(data) is not bytes or len(data) != size:
-                    packing, data = layout.read(data, session)
-                    seed, inputs[index] = packing.seed, data
-                    if window:
-                        packing, inputs[index] = layout.slide(session.state, packing, data)
+                    packing, inputs[index] = layout.read(data, session)
                     alike: Hashable = packing if layout.batches else index
                     if layout.given.tensors:
                         alike = alike, session.given[: layout.given.tag_size]
                     if alike is not last_alike:
                         last_alike, values = alike, layout.reply_values(packing)
                         if alike not in groups:
-                            groups[alike] = Group(model, layout, packing, steps, sessions, inputs, digests), []
+                            groups[alike] = Group(model, layout, packing, steps, sessions, inputs), []
                         members = groups[alike][1]
-                        size = len(data) if layout.raw_sizes.get(len(data)) is alike else None
-                digests[index] = xxh3_64_digest(data, seed)
+                        size = packing.size if layout.raw_sizes.get(packing.size) is alike else None
                 # The limit holds for the whole message, or a small one could ask for any amount of memory.
                 message.values += values
                 if message.values > max_values:
@@ -220,11 +217,27 @@ class Stepper:
                 if number == session.step or (number == UNNUMBERED and not session.doubtful):
                     members.append(index)
                 else:
-                    layout.check_values(packing.unpack(inputs[index]))
-                    self._finish(steps.pick([index]), [replay(session, layout, number, digests[index])])
+                    retries.append(groups[alike][0].pick([index]))
             except Exception as error:
                 self._fail(steps.pick([index]), error)
+        for retry in retries:
+            self._replay(retry)
         return [turn.pick(members) for turn, members in groups.values() if members]
+
+    def _prepare(self, group: Group) -> list[Group]:
+        try:
+            return group.prepared()
+        except Exception as error:
+            return self._narrow(group, error)
+
+    def _replay(self, step: Group) -> None:
+        try:
+            [step] = step.prepared()
+            reply = replay(step.sessions[0], step.layout, step.steps.numbers[0], step.digests[0])
+        except Exception as error:
+            self._fail(step.steps, error)
+        else:
+            self._finish(step.steps, [reply])
 
     async def _fetch_version(self, step: Steps, session: Session) -> None:
         try:

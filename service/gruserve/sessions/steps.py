@@ -1,24 +1,43 @@
 """What goes into the stepper, and what comes out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import msgspec
 
 from gruserve.bundle import Array
+from gruserve.engine.batches import Rows
+from gruserve.engine.codec import Codec
 from gruserve.sessions.layout import Layout
 from gruserve.sessions.packing import Packing
 
 T = TypeVar("T")
 
 
+class Labels:
+    """Those of a batch of steps, found for all of them when a door first asks."""
+
+    def __init__(self, codec: Codec, outputs: Mapping[str, Rows]) -> None:
+        self._codec, self._outputs = codec, outputs
+
+    def of(self, row: int) -> dict[str, Any]:
+        return {name: rows[row] for name, rows in self._by_name.items()}
+
+    @cached_property
+    def _by_name(self) -> dict[str, Any]:
+        return self._codec.labels(self._outputs)
+
+
 class Reply(msgspec.Struct, gc=False):
-    """Of a step that is committed."""
+    """Of a step that is committed. labels: those of its batch, in which it is `row`, if that has any."""
 
     step: int
     layout: Layout
     packing: Packing
     outputs: bytes
+    labels: Labels | None = None
+    row: int = 0
 
     def arrays(self) -> dict[str, Array]:
         return self.packing.unpack(self.outputs)

@@ -59,7 +59,8 @@ async def predict_binary(context: Context, chunks: Sequence[bytes]) -> list[byte
         codec = service.versions.codec(model)
         arguments = header, body, len(head), codec
         batches = _read_binary(*arguments) if small else await asyncio.to_thread(_read_binary, *arguments)
-        if small and not request.state and not codec.scaled and len(context.plans) < MAX_PLANS:
+        has_lengths = any(tensor.counts for tensor in model.signature.inputs)
+        if small and not request.state and not has_lengths and len(context.plans) < MAX_PLANS:
             context.plans[head] = binary.Plan(model, codec, request, batches[0], len(head))
     async with context.predicting(codec, batches):
         return binary.predict_reply(await _predict(service, model, request, batches))
@@ -76,7 +77,7 @@ async def step_json(context: Context, key: str, chunks: Sequence[bytes], number:
 
     def read_already(layout: Layout, session: Session) -> tuple[Packing, bytes]:
         reader.require_fit(session)
-        return layout.inputs.tagged(tag), data
+        return layout.sent.tagged(tag), data
 
     return await service.step(key, read_already, number, pipelined=pipelined)
 
