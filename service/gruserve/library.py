@@ -11,15 +11,18 @@ forecast = stream.step(new_readings).output
 import math
 import sys
 from collections.abc import Mapping
+from copy import deepcopy
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from gruserve.arguments import read_extras
 from gruserve.bundle import is_bundle
 from gruserve.catalog.catalog import Catalog
 from gruserve.engine import model as engine
+from gruserve.engine.answer import Answer
 from gruserve.engine.device import choose_device
 from gruserve.engine.limits import Limits
 from gruserve.engine.scheduler import Scheduler, complete
@@ -34,7 +37,7 @@ from gruserve.sessions.versions import Versions
 __all__ = ["Model", "Result", "State", "Stream", "load"]
 
 # A server's limits keep one caller from harming another; here there is no other.
-_UNLIMITED = Limits(sys.maxsize, sys.maxsize, sys.maxsize, sys.maxsize, sys.maxsize)
+_UNLIMITED = Limits(sys.maxsize, sys.maxsize, sys.maxsize, sys.maxsize, sys.maxsize, generated=10**7)
 _FOR_EVER = Lifetime(math.inf, 0, sys.maxsize)
 _KEY = "-/stream"
 
@@ -97,15 +100,24 @@ class Model:
         self.outputs: list[dict[str, Any]] = [codec.describe(tensor) for tensor in loaded.signature.outputs]
         self.state: list[dict[str, Any]] = [codec.describe(tensor) for tensor in loaded.signature.state]
 
-    def predict(self, inputs: Any, *, state: State | None = None, return_state: bool = False) -> Result:
+    def predict(
+        self,
+        inputs: Any,
+        *,
+        state: State | None = None,
+        return_state: bool = False,
+        generate: Mapping[str, Any] | None = None,
+        top: int | None = None,
+    ) -> Result:
         """Runs whole sequences, from zeros or `state`. `inputs` is a dict by name, or the only input.
 
         Each has its batch axis. A list of rows may hold rows of different lengths.
+        generate, top: as on a server, such as `{"frames": 24}` and 10.
         """
         batches = self._codec.read_request(_plain(inputs), self._tensors_of(state), continues=return_state)
-        outputs, tensors = complete(self._service().predict(self._loaded, batches, return_state=return_state))
-        after = None if tensors is None else State(self.version, tensors)
-        return Result(outputs, version=self.version, labels=self._codec.labels(outputs), state=after)
+        extras = read_extras(_plain(generate, inside_list=True), top)
+        answer = complete(self._service().predict(self._loaded, batches, return_state=return_state, extras=extras))
+        return self._result(answer)
 
     def stream(self, *, inputs: Any = None, state: State | None = None, window: int | None = None) -> "Stream":
         """Starts a stream. `inputs` are those without a time axis.
@@ -124,6 +136,11 @@ class Model:
         """One for each call, so that threads share no queue, and an interrupted call leaves nothing waiting in it."""
         return Service(self._versions, store or MemoryStore(_FOR_EVER), Scheduler())
 
+    def _result(self, answer: Answer, step: int | None = None) -> Result:
+        members = self._codec.present(answer)
+        members["state"] = None if answer.state is None else State(self.version, answer.state)
+        return Result(version=self.version, step=step, **members)
+
     def _tensors_of(self, state: State | None) -> Any:
         if state is not None and state.version != self.version:
             raise VersionMismatch(f"the state was made by version {state.version}, but the model is {self.version}")
@@ -141,13 +158,14 @@ class Stream:
         complete(self._service().open(_KEY, model._loaded, layout, *layout.read_start(_plain(inputs))))
         self.next_step = 0
 
-    def step(self, inputs: Any) -> Result:
-        """Applies new frames. A step that raises changes nothing."""
-        reply = complete(self._service().step(_KEY, lambda layout, session: layout.read_values(_plain(inputs))))
+    def step(self, inputs: Any, *, generate: Mapping[str, Any] | None = None, top: int | None = None) -> Result:
+        """Applies new frames. A step that raises changes nothing. `generate` and `top` are as for `Model.predict`."""
+        extras = read_extras(_plain(generate, inside_list=True), top)
+        step = self._service().step(_KEY, lambda layout, _: layout.read_values(_plain(inputs)), extras=extras)
+        reply = complete(step)
         self.next_step += 1
-        outputs = {name: array.copy() for name, array in reply.arrays().items()}
-        labels = self._layout.codec.labels(outputs)
-        return Result(outputs, version=self._model.version, labels=labels, step=self.next_step - 1)
+        # A copy, since the arrays are views of what the session keeps.
+        return self._model._result(deepcopy(reply.answer()), reply.step)
 
     def reset(self) -> None:
         """Goes back to a zero state, or an empty window. Steps keep counting."""

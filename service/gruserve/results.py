@@ -20,6 +20,8 @@ class Result(dict[str, Any]):
     labels: for each output with class labels, a string or nested lists of strings.
     step: the number of the step that gave this, on a stream.
     state: the state after a prediction, if it was asked for.
+    generated, text: the new frames of `generate`, and what they spell if the model has a vocabulary or a tokenizer.
+    top: for each output that `top` has moved here, its "indices", its "scores", and any "labels".
     """
 
     def __init__(
@@ -30,12 +32,18 @@ class Result(dict[str, Any]):
         labels: dict[str, Any] | None = None,
         step: int | None = None,
         state: State | None = None,
+        generated: Any = None,
+        text: Any = None,
+        top: dict[str, dict[str, Any]] | None = None,
     ) -> None:
         super().__init__(outputs)
         self.version = version
         self.labels = labels or {}
         self.step = step
         self.state = state
+        self.generated = generated
+        self.text = text
+        self.top = top or {}
 
     @property
     def output(self) -> Any:

@@ -6,16 +6,21 @@ hands them over. A key is a session's owner and its id.
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
-from gruserve.arguments import UNNUMBERED
+from gruserve.arguments import UNNUMBERED, Extras, window_of
 from gruserve.bundle import Array
-from gruserve.engine.batches import Batch, Rows
+from gruserve.engine.answer import Answer
+from gruserve.engine.batches import Batch, Result
+from gruserve.engine.codec import Codec
 from gruserve.engine.model import Model
 from gruserve.engine.scheduler import Scheduler
-from gruserve.errors import GruserveError, Overloaded, SessionExists, VersionMismatch
+from gruserve.errors import BadInput, GruserveError, Overloaded, SessionExists, VersionMismatch
+from gruserve.generation.generator import Generated, Generator
 from gruserve.results import State
 from gruserve.sessions.layout import Layout
 from gruserve.sessions.record import Session
@@ -26,11 +31,7 @@ from gruserve.sessions.stores.base import Store
 from gruserve.sessions.versions import Versions
 
 SMALL_RESULT_FRAMES = 4096
-
-
-class Prediction(NamedTuple):
-    outputs: dict[str, Rows]
-    state: dict[str, Array] | None
+SMALL_TOP_VALUES = 2**18
 
 
 class Service:
@@ -40,7 +41,8 @@ class Service:
         self.versions = versions
         self.store = store
         self._scheduler = scheduler
-        self._stepper = Stepper(store, versions, scheduler)
+        self._generator = Generator(scheduler)
+        self._stepper = Stepper(store, versions, scheduler, self._generator)
         self._predictions = 0
         self.submit = self._stepper.submit
 
@@ -49,24 +51,37 @@ class Service:
         """The steps and predictions that wait or run."""
         return self._stepper.depth + self._predictions
 
-    async def predict(self, model: Model, batches: list[Batch], *, return_state: bool = False) -> Prediction:
+    async def predict(
+        self,
+        model: Model,
+        batches: list[Batch],
+        *,
+        return_state: bool = False,
+        extras: Extras | None = None,
+        window: int | None = None,
+    ) -> Answer:
+        """window: that of generation, if not the model's default."""
         if self._predictions >= (limit := self.versions.limits.queue):
             raise Overloaded(f"the queue of predictions is at its limit of {limit}; try again shortly")
-        results, frames = [], 0
+        codec, results, generated, frames = self.versions.codec(model), [], list[Generated](), 0
         self._predictions += 1
         try:
             # One length at a time, so that a request of many lengths takes turns with the others.
             for batch in batches:
                 results.append(await self._scheduler.run(model, batch))
                 frames += batch.rows * batch.frames
+            if extras and extras.generate:
+                window = window_of(model.manifest, window)
+                generated = await self._generator.generate(
+                    model, codec, extras, batches, results, window, is_session=False
+                )
         finally:
             self._predictions -= 1
-        gather = self.versions.codec(model).gather
-        if frames <= SMALL_RESULT_FRAMES:
-            result = gather(batches, results, return_state)
-        else:
-            result = await self._scheduler.aside(gather, batches, results, return_state)
-        return Prediction(result.outputs, result.state if return_state else None)
+        work = partial(_answer, codec, batches, results, generated, return_state, extras.top if extras else None)
+        is_small = frames <= SMALL_RESULT_FRAMES and not (
+            extras and codec.reply_values(frames, frames) > SMALL_TOP_VALUES
+        )
+        return work() if is_small else await self._scheduler.aside(work)
 
     async def open(self, key: str, model: Model, layout: Layout, given: bytes, state: bytes) -> Session:
         """`given` and `state` are as `Layout.read_start` gives them."""
@@ -87,7 +102,14 @@ class Service:
                     return replace(session)
 
     async def step(
-        self, key: str, inputs: Any, number: int = UNNUMBERED, *, pipelined: bool = False, final: bool = False
+        self,
+        key: str,
+        inputs: Any,
+        number: int = UNNUMBERED,
+        extras: Extras | None = None,
+        *,
+        pipelined: bool = False,
+        final: bool = False,
     ) -> Reply:
         """Submits one step, and waits for it."""
         outcomes: list[Outcome] = []
@@ -97,7 +119,7 @@ class Service:
             outcomes.append(found.pop())
             done.set()
 
-        self.submit([key], [number], [inputs], keep, pipelined, final)
+        self.submit([key], [number], [inputs], keep, pipelined, final, extras)
         await done.wait()
         if isinstance(outcomes[0], Reply):
             return outcomes[0]
@@ -163,3 +185,29 @@ class Service:
                 new = replace(old, state=state_for(old), doubtful=False, used_at=self.store.lifetime.clock())
                 if await self.store.replace(key, old, new):
                     return replace(new)
+
+
+def _answer(
+    codec: Codec,
+    batches: list[Batch],
+    results: list[Result],
+    generated: list[Generated],
+    return_state: bool,
+    top: int | None,
+) -> Answer:
+    rows: dict[int, Array] = {}
+    for batch, result, own in zip(batches, results, generated, strict=False):
+        rows.update(zip(batch.places or range(batch.rows), own.frames, strict=True))
+        if own.keep and return_state:
+            if not own.streamed:
+                raise BadInput("a window leaves no state behind the generated frames; leave out keep or return_state")
+            result.state = {name: np.concatenate([feeds[name] for feeds in own.feeds]) for name in result.state}
+    gathered = codec.gather(batches, results, return_state)
+    answer = Answer(gathered.outputs, gathered.state if return_state else None)
+    if generated:
+        frames = [rows[place] for place in sorted(rows)]
+        answer.generated = np.stack(frames) if len(set(map(len, frames))) == 1 else frames
+        answer.fed = generated[0].input
+    if top:
+        answer.keep_top(codec.signature, top)
+    return answer

@@ -48,6 +48,7 @@ class Settings(BaseSettings):
     max_frames: Count = Field(Limits.frames, description="frames in a request, over all its rows")
     max_output_values: Count = Field(Limits.output_values, description="numbers in a reply")
     max_window: Count = Field(Limits.window, description="frames in the window of a session")
+    max_generate: Count = Field(Limits.generated, description="frames that a request may generate for a row")
     max_queue: Count = Field(Limits.queue, description="steps that may wait, and likewise predictions")
     shutdown_timeout: Count = Field(20, description="seconds that accepted work gets after SIGTERM")
     api_keys: Annotated[tuple[SecretStr, ...], NoDecode] = Field((), description="comma-separated bearer keys")
@@ -59,9 +60,8 @@ class Settings(BaseSettings):
 
     @property
     def limits(self) -> Limits:
-        return Limits(
-            self.max_rows, self.max_frames, self.max_output_values, self.max_window, self.max_queue, self.replay_window
-        )
+        sizes = self.max_rows, self.max_frames, self.max_output_values, self.max_window
+        return Limits(*sizes, self.max_queue, self.replay_window, self.max_generate)
 
     @field_validator("paths", mode="before")
     @classmethod

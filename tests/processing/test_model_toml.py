@@ -8,6 +8,7 @@ import pytest
 from gruserve.bundle import Signature, Tensor
 from gruserve.bundle.processing import Processing
 from gruserve.errors import Refusal
+from gruserve.processing.build import build_processing
 from gruserve.processing.model_toml import ConvertTable, processing_files, read_model_toml
 from tests.processing.building import SENSORS, WORDS, processing, signature
 
@@ -171,3 +172,39 @@ def test_a_scrambled_file_gives_processing_or_a_refusal(tmp_path):
         changed[chance.randrange(len(words))] = chance.choice(others)
         with suppress(Refusal):
             assert isinstance(processing(tmp_path, "".join(changed)), Processing)
+
+
+@pytest.mark.parametrize(
+    ("given", "content"),
+    [
+        ('"a é"', None),
+        ('["a", " ", "é"]', None),
+        ('{"é" = 2, a = 0, " " = 1}', None),
+        ('"tokens.json"', b'["a", " ", "\\u00e9"]'),
+        ('"tokens.json"', '{"é": 2, "a": 0, " ": 1}'.encode("utf-16")),
+        ('"tokens.json"', '{"2": "é", "0": "a", "1": " "}'.encode()),
+        ('"tokens.txt"', "a\r\n \r\né\r\n".encode("utf-8-sig")),
+        ('{file = "tokens"}', "a é\n".encode()),
+    ],
+)
+def test_a_vocabulary_is_read_as_people_keep_it(tmp_path, given, content):
+    for name in ("tokens.json", "tokens.txt", "tokens") if content else ():
+        (tmp_path / name).write_bytes(content)
+    (tmp_path / "model.toml").write_text(f"[input]\nvocabulary = {given}\n[output]\nlabels = {given}", "utf-8")
+    signature = Signature(
+        (Tensor("x", "int32", ("batch", "time"), vocabulary=3),), (Tensor("y", "float32", ("batch", 3)),)
+    )
+    found = build_processing(read_model_toml(tmp_path / "model.keras"), signature)
+    assert found.inputs[0].vocabulary == found.outputs[0].labels == ("a", " ", "é")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("a\n\nb", "blank line 2"), ("a\nb", "2 entries"), ("a\nb\na", "2 times"), ('["a", "b", "c",]', "not valid")],
+)
+def test_a_vocabulary_that_would_shift_ids_is_refused(tmp_path, content, message):
+    (tmp_path / "tokens.txt").write_text(content)
+    (tmp_path / "model.toml").write_text('[input]\nvocabulary = "tokens.txt"')
+    signature = Signature((Tensor("x", "int32", ("batch", "time"), vocabulary=3),), ())
+    with pytest.raises(Refusal, match=message):
+        build_processing(read_model_toml(tmp_path / "model.keras"), signature)

@@ -44,7 +44,7 @@ class _Reader:
         document: dict[str, Any] = {}
         for key in parsed:
             value = parsed[key]
-            if key in document or (isinstance(value, simdjson.Object) and not nests):
+            if key in document or key in ("generate", "top") or (isinstance(value, simdjson.Object) and not nests):
                 raise ValueError
             if isinstance(value, simdjson.Array):
                 value = self._read_array(value)

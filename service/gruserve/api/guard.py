@@ -15,6 +15,8 @@ from gruserve.errors import ForbiddenOrigin, GruserveError, Overloaded, Unauthor
 from gruserve.settings import Settings
 
 OWNER = "gruserve.owner"
+# Our own server puts here what tells whether a caller has left.
+IS_GONE = "gruserve.is_gone"
 NOBODY = "-/"
 KEY_SUBPROTOCOL = "bearer."
 OPEN_PATHS = ("/", "/docs", "/favicon.ico")

@@ -8,8 +8,10 @@ import numpy as np
 import orjson
 
 from gruserve.api.held import HeldBytes
+from gruserve.engine.answer import Answer
 from gruserve.engine.batches import Rows
 from gruserve.engine.codec import Codec
+from gruserve.sessions.answers import WHOLE_ANSWER
 from gruserve.sessions.steps import Reply
 
 JSON = "application/json"
@@ -32,22 +34,28 @@ async def encode(value: Any) -> list[bytes]:
 
 
 def small_step_reply(reply: Reply) -> bytes:
-    outputs, codec = reply.packing.unpack(reply.outputs), reply.layout.codec
-    document = {"step": reply.step, "outputs": outputs}
-    if codec.has_labels:
-        document["labels"] = reply.labels.of(reply.row) if reply.labels else codec.labels(outputs)
+    codec = reply.layout.codec
+    if reply.packing is WHOLE_ANSWER or (codec.has_labels and not reply.labels):
+        return dumps({"step": reply.step} | codec.present(reply.answer()))
+    document = {"step": reply.step, "outputs": reply.packing.unpack(reply.outputs)}
+    if reply.labels:
+        document["labels"] = reply.labels.of(reply.row)
     return orjson.dumps(document, _plain, orjson.OPT_SERIALIZE_NUMPY)
 
 
 async def step_reply(reply: Reply, held: HeldBytes) -> list[bytes]:
-    async with held.building(_count(outputs := reply.arrays())):
-        return await with_labels({"step": reply.step, "outputs": outputs}, reply.layout.codec)
+    async with held.building(_count((answer := reply.answer()).outputs)):
+        return await encode_answer({"step": reply.step}, answer, reply.layout.codec)
 
 
-async def with_labels(reply: dict[str, Any], codec: Codec) -> list[bytes]:
-    if codec.has_labels:
-        reply["labels"] = await labels_of(reply["outputs"], codec)
-    return await encode(reply)
+async def encode_answer(head: dict[str, Any], answer: Answer, codec: Codec) -> list[bytes]:
+    has_names = codec.has_labels or answer.top or answer.generated is not None
+    large = (
+        has_names
+        and _count([answer.outputs, answer.generated, *(indices for indices, _ in answer.top.values())])
+        > VALUES_PER_PIECE
+    )
+    return await encode(head | (await asyncio.to_thread(codec.present, answer) if large else codec.present(answer)))
 
 
 async def labels_of(outputs: dict[str, Rows], codec: Codec) -> dict[str, Any]:

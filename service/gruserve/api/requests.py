@@ -1,13 +1,14 @@
 """Reads JSON requests. These functions run on the event loop, or for a large body in the parser process."""
 
 import json
+from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 import orjson
 
 from gruserve.api.schemas import Request, StepRequest
-from gruserve.arguments import MAX_STEP, whole_number
+from gruserve.arguments import MAX_STEP, Extras, read_extras, whole_number
 from gruserve.engine.batches import Batch
 from gruserve.engine.codec import Codec
 from gruserve.engine.limits import MAX_NESTING
@@ -21,6 +22,7 @@ R = TypeVar("R", bound=Request)
 class _UsualStep(Request, gc=False):
     inputs: Any = None
     step: Annotated[int, msgspec.Meta(ge=0, le=MAX_STEP)] | None = None
+    top: Annotated[int, msgspec.Meta(ge=1, le=MAX_STEP)] | None = None
 
 
 _decode_step = msgspec.json.Decoder(_UsualStep).decode
@@ -62,14 +64,15 @@ def read_head(document: Any, schema: type[R]) -> R:
     return head
 
 
-def read_step(body: bytes, number: int) -> tuple[Any, int]:
-    """The inputs of a small step, and its number: its own if it gives one."""
+def read_step(body: bytes, number: int, is_gone: Callable[[], bool]) -> tuple[Any, int, Extras | None]:
+    """The inputs of a small step, its number, which is its own if it gives one, and what else it wants."""
     try:
         usual = _decode_step(body)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         request = read_request(parse_json(body), StepRequest)
-        return request.inputs, number_of(request, number)
-    return usual.inputs, number if usual.step is None else usual.step
+        return request.inputs, number_of(request, number), read_extras(request.generate, request.top, is_gone)
+    extras = None if usual.top is None else Extras(None, usual.top, is_gone)
+    return usual.inputs, number if usual.step is None else usual.step, extras
 
 
 def number_of(request: StepRequest, otherwise: int) -> int:

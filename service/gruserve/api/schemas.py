@@ -7,6 +7,10 @@ from msgspec import Meta, Struct
 Name: TypeAlias = Annotated[str, Meta(max_length=1024)]
 Tensors: TypeAlias = Annotated[Any, Meta(description="An object of nested lists, by tensor name.")]
 Inputs: TypeAlias = Annotated[Any, Meta(description="An object by input name, or the bare array of the only input.")]
+Generation: TypeAlias = Annotated[
+    Any, Meta(description="frames, and any of temperature, top_k, top_p, seed, stop, known, keep, input and output.")
+]
+Top: TypeAlias = Annotated[int | float | None, Meta(description="How many of an output's highest scores to give.")]
 
 
 class Request(Struct, forbid_unknown_fields=True):
@@ -21,6 +25,8 @@ class PredictRequest(Request):
     version: Name | None = None
     state: Tensors = None
     return_state: bool | None = None
+    generate: Generation = None
+    top: Top = None
 
 
 class CreateRequest(Request):
@@ -39,6 +45,8 @@ class StepRequest(Request):
 
     inputs: Inputs = None
     step: int | float | None = None
+    generate: Generation = None
+    top: Top = None
 
 
 class ForkRequest(Request):
@@ -56,6 +64,9 @@ class PredictReply(Struct):
     outputs: dict[str, Any]
     state: dict[str, Any] | None = None
     labels: dict[str, Any] | None = None
+    top: dict[str, Any] | None = None
+    generated: list[Any] | None = None
+    text: str | list[str] | None = None
 
 
 class SessionReply(Struct):
@@ -74,6 +85,9 @@ class StepReply(Struct):
     step: int
     outputs: dict[str, Any]
     labels: dict[str, Any] | None = None
+    top: dict[str, Any] | None = None
+    generated: list[Any] | None = None
+    text: str | list[str] | None = None
 
 
 class TensorReply(Struct):
@@ -84,6 +98,8 @@ class TensorReply(Struct):
     labels: list[str] | None = None
     scaler: dict[str, list[float]] | None = None
     text: bool = False
+    tokens: str | None = None
+    optional: bool = False
 
 
 class ModelReply(Struct):
@@ -102,6 +118,8 @@ class ModelReply(Struct):
     old_versions: list[str] | None = None
     warnings: list[str] | None = None
     error: str | None = None
+    default: bool = False
+    generate: dict[str, Any] | None = None
 
 
 class ProblemReply(Struct):

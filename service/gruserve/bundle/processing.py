@@ -3,13 +3,14 @@
 Its encoding goes into a model's version, so defaults are left out and nothing here has an order of its own.
 """
 
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
 Count: TypeAlias = Annotated[int, Meta(ge=1)]
 Length: TypeAlias = Annotated[int, Meta(ge=1, le=1_000_000)]
 Side: TypeAlias = Literal["pre", "post"]
+Scores: TypeAlias = Literal["logits", "probabilities"]
 
 
 class Record(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -68,13 +69,33 @@ class StringLookup(Record, frozen=True):
     mask_token: str | None = None
 
 
+class Generate(Record, frozen=True):
+    """Feeds the output back in, for so many `frames`. What is left out is as in `model.toml`."""
+
+    frames: Count | None = None
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    top_k: Annotated[int, Meta(ge=0, le=2**53)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    seed: Annotated[int, Meta(ge=0)] | None = None
+    stop: Annotated[tuple[int | str, ...], Meta(max_length=1024)] | None = None
+    known: Any = None
+    keep: bool | None = None
+    input: str | None = None
+    output: str | None = None
+    feedback: Literal["one_hot"] | None = None
+    scores: Scores | None = None
+
+
 class InputProcessing(Record, frozen=True):
+    """vocabulary: each token at its id, or at its place in a one-hot row."""
+
     name: str
     features: tuple[str, ...] = ()
     scaler: Scaler | None = None
     tokenizer: Tokenizer | None = None
     vectorizer: TextVectorizer | None = None
     lookup: StringLookup | None = None
+    vocabulary: tuple[str, ...] = ()
 
 
 class OutputProcessing(Record, frozen=True):
@@ -88,8 +109,13 @@ class OutputProcessing(Record, frozen=True):
 
 
 class Processing(Record, frozen=True):
-    """Inputs and outputs stand in the signature's order; those that need no processing are left out."""
+    """Inputs and outputs stand in the signature's order; those that need no processing are left out.
+
+    default: whether it is the model for requests that name none.
+    """
 
     window: Length | None = None
     inputs: tuple[InputProcessing, ...] = ()
     outputs: tuple[OutputProcessing, ...] = ()
+    generate: Generate | None = None
+    default: bool = False

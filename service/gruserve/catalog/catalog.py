@@ -124,8 +124,10 @@ class Catalog:
 
     def current(self, name: str | None) -> Model:
         current = self._current
-        if name is None and len(current) == 1:
-            return next(iter(current.values()))
+        if name is None:
+            defaults = [model for model in current.values() if len(current) == 1 or model.manifest.processing.default]
+            if len(defaults) == 1:
+                return defaults[0]
         if name in current:
             return current[name]
         if name is not None and (problem := self.problems().get(name)):

@@ -2,13 +2,14 @@
 
 import argparse
 import csv
+import json
 import logging
 import os
 import sys
 import tempfile
 from pathlib import Path
 
-from gruserve.arguments import parse_number
+from gruserve.arguments import parse_number, read_extras
 from gruserve.cli.options import add_reading_options, reading_options
 from gruserve.errors import Refusal
 from gruserve.library import Model, load
@@ -27,6 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--columns", type=_names, default=[], metavar="A,B", help="the model's columns, in the model's order")
     add("--window", metavar="N", help="answer on the last N rows (default: model.toml's; 0 for none)")
     add("--last", action="store_true", help="write only the last answer of each series")
+    ahead = parser.add_mutually_exclusive_group().add_argument
+    ahead("--generate", type=_generate, metavar="N|JSON", help="write so many new frames for each series, not scores")
+    ahead("--top", type=_count, metavar="K", help="write only the highest scores, and their classes")
     add("--decimal", choices=DECIMAL_MARKS, help="the file's decimal mark, if its numbers don't show it")
     add("--header-line", type=_count, metavar="N", help="the header's line, if it can't be found; 0 for none")
     add("--encoding", help="the file's encoding, if it is not UTF-8, UTF-16 or Windows-1252")
@@ -49,6 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
         encoding=arguments.encoding,
         decimal=DECIMAL_MARKS.get(arguments.decimal),
         header_line=arguments.header_line,
+        extras=read_extras(arguments.generate, arguments.top),
     )
     try:
         score_file(_load(arguments), job)
@@ -72,6 +77,13 @@ def _load(arguments: argparse.Namespace) -> Model:
 
 def _names(text: str) -> list[str]:
     return [name.strip() for name in next(csv.reader([text.replace("\n", " ")], skipinitialspace=True), [])]
+
+
+def _generate(text: str) -> object:
+    try:
+        return json.loads(text) if text.lstrip().startswith("{") else {"frames": _count(text)}
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"expected a number of frames, or JSON as for /predict ({error})") from None
 
 
 def _count(text: str) -> int:

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
@@ -12,7 +13,7 @@ import httpx
 from websockets.asyncio.client import connect
 
 from gruserve.client._link import DEFAULT_URL, Link, Request, Socket
-from gruserve.client._values import decode, encode
+from gruserve.client._values import decode, encode, result_of
 from gruserve.errors import SessionExists, SessionExpired, StepConflict, UnknownModel, UnknownSession, VersionMismatch
 from gruserve.results import Result, State
 
@@ -73,13 +74,21 @@ class AsyncClient:
         version: str | None = None,
         state: State | None = None,
         return_state: bool = False,
+        generate: Mapping[str, Any] | None = None,
+        top: int | None = None,
     ) -> Result:
-        body = encode(model=model, inputs=inputs, return_state=return_state or None, **_pinned(version, state))
+        body = encode(
+            model=model,
+            inputs=inputs,
+            return_state=return_state or None,
+            generate=generate,
+            top=top,
+            **_pinned(version, state),
+        )
         reply = await self._link.request(Request("POST", "/predict", body))
         listing = await self._listing(reply["model"], reply["version"])
         after = State(reply["version"], decode(reply["state"], listing["state"], True)) if return_state else None
-        outputs = decode(reply["outputs"], listing["outputs"], batched=True)
-        return Result(outputs, version=reply["version"], labels=reply.get("labels"), state=after)
+        return result_of(reply, listing["outputs"], reply["version"], after)
 
     async def session(
         self,
@@ -179,15 +188,19 @@ class AsyncSession(SessionFacts):
         # Each step with its number, and each reset or restore with that of the step after it.
         self._sent: deque[tuple[int, Request]] = deque()
         self._sent_bytes = 0
+        self._first_seed = secrets.randbits(48)
         self._oldest_replayable = self.next_step
 
-    async def step(self, inputs: Any) -> Result:
+    async def step(self, inputs: Any, *, generate: Mapping[str, Any] | None = None, top: int | None = None) -> Result:
         async with self._turn:
-            body = encode(inputs=inputs, step=self.next_step)
+            if generate is not None and generate.get("seed") is None:
+                # If a crash makes this step run again, it must keep the same frames.
+                seed = self._stream.listing.get("generate", {}).get("seed", self._first_seed + self.next_step)
+                generate = {**generate, "seed": seed}
+            body = encode(inputs=inputs, step=self.next_step, generate=generate, top=top)
             reply = await self._change(Request("POST", f"{self._path}/steps", body, self._socket))
             self._stream.next_step += 1
-        outputs = decode(reply["outputs"], self._stream.listing["outputs"], batched=False)
-        return Result(outputs, version=self.version, labels=reply.get("labels"), step=reply["step"])
+        return result_of(reply, self._stream.listing["outputs"], self.version)
 
     async def reset(self) -> None:
         async with self._turn:

@@ -2,8 +2,9 @@
 
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Self, TypeVar, cast
 
 import httpx
@@ -74,10 +75,14 @@ class Client:
         version: str | None = None,
         state: State | None = None,
         return_state: bool = False,
+        generate: Mapping[str, Any] | None = None,
+        top: int | None = None,
     ) -> Result:
         """Runs whole sequences. `inputs` is a dict by name, or the only input, with its batch axis."""
         return _finish(
-            self._client.predict(inputs, model=model, version=version, state=state, return_state=return_state)
+            self._client.predict(
+                inputs, model=model, version=version, state=state, return_state=return_state, generate=generate, top=top
+            )
         )
 
     def session(
@@ -119,9 +124,9 @@ class Session(SessionFacts):
         self._client, self._stream, self._session = client, stream, AsyncSession(client._client, stream)
         self._turn = threading.Lock()
 
-    def step(self, inputs: Any) -> Result:
+    def step(self, inputs: Any, *, generate: Mapping[str, Any] | None = None, top: int | None = None) -> Result:
         """Applies new frames exactly once. `inputs` has no batch axis. After `Unreachable`, send the same again."""
-        return self._run(self._session.step, inputs)
+        return self._run(partial(self._session.step, generate=generate, top=top), inputs)
 
     def reset(self) -> None:
         """Goes back to a zero state. Steps keep counting."""

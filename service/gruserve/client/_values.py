@@ -6,6 +6,7 @@ import numpy as np
 import orjson
 
 from gruserve.errors import BadInput
+from gruserve.results import Result, State
 
 
 def encode(**members: Any) -> bytes:
@@ -30,6 +31,19 @@ def _plain(value: Any) -> Any:
         dtype = np.float32 if array.dtype == np.float16 else array.dtype.newbyteorder("=")
         return orjson.Fragment(orjson.dumps(np.ascontiguousarray(array, dtype), option=orjson.OPT_SERIALIZE_NUMPY))
     return array.tolist()
+
+
+def result_of(reply: dict[str, Any], listed: list[dict[str, Any]], version: str, state: State | None = None) -> Result:
+    dtypes = {spec["name"]: spec["dtype"] for spec in listed}
+    top = {
+        name: own
+        | {"indices": _array(own["indices"], "int64", []), "scores": _array(own["scores"], dtypes.get(name), [])}
+        for name, own in reply.get("top", {}).items()
+    }
+    generated = _array(reply["generated"], None, []) if "generated" in reply else None
+    members = {name: reply.get(name) for name in ("labels", "step", "text")}
+    outputs = decode(reply["outputs"], listed, batched="step" not in reply)
+    return Result(outputs, version=version, state=state, generated=generated, top=top, **members)
 
 
 def decode(values: dict[str, Any], listed: list[dict[str, Any]], batched: bool) -> dict[str, Any]:

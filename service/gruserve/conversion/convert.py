@@ -189,6 +189,6 @@ def _check_formats(formats: tuple[str, ...], program: Program, graph: Graph | No
 
 
 def _version(program: Program, processing: Processing) -> str:
-    """The default window only chooses among a version's answers."""
-    encoded = msgspec.json.encode(msgspec.structs.replace(processing, window=None))
+    """Defaults only choose among a version's answers."""
+    encoded = msgspec.json.encode(Processing(None, processing.inputs, processing.outputs))
     return hashlib.sha256(program.digest.encode() + encoded).hexdigest()[:VERSION_LENGTH]

@@ -33,6 +33,7 @@ def export(
     features: Sequence[str] | None = None,
     scaler: Any = None,
     tokenizer: Mapping[str, Any] | None = None,
+    vocabulary: Any = None,
     output_features: Sequence[str] | None = None,
     output_scaler: Any = None,
     labels: Sequence[str] | None = None,
@@ -40,6 +41,7 @@ def export(
     window: int | None = None,
     inputs: Mapping[str, Mapping[str, Any]] | None = None,
     outputs: Mapping[str, Mapping[str, Any]] | None = None,
+    generate: Mapping[str, Any] | None = None,
     state: Mapping[str, str] | None = None,
     formats: Sequence[str] = (),
 ) -> Report:
@@ -53,8 +55,9 @@ def export(
     check_format_names(formats)
     document = {
         "window": window,
-        "input": {"features": features, "scaler": scaler, "tokenizer": tokenizer},
+        "input": {"features": features, "scaler": scaler, "tokenizer": tokenizer, "vocabulary": vocabulary},
         "output": {"features": output_features, "scaler": output_scaler, "labels": labels, "threshold": threshold},
+        "generate": generate,
         "inputs": inputs,
         "outputs": outputs,
         "convert": {"state": state},
@@ -76,6 +79,8 @@ def export(
 
 def _as_toml(value: Any, scratch: Path, key: str = "") -> Any:
     """What a `model.toml` in `scratch` would hold."""
+    if key == "vocabulary" and isinstance(value, Mapping):
+        return {str(token): item.item() if hasattr(item, "item") else item for token, item in value.items()}
     if isinstance(value, Mapping):
         return {name: _as_toml(item, scratch, name) for name, item in value.items() if item is not None}
     if key in ("scaler", "file"):

@@ -43,7 +43,7 @@ class Result:
 def rows_of(tensor: Tensor, rows: Rows) -> list[Array]:
     if isinstance(rows, list):
         return rows
-    return [np.asarray(row) for row in np.moveaxis(rows, tensor.batch_axis or 0, 0)]
+    return list(map(np.asarray, np.moveaxis(rows, tensor.batch_axis, 0) if tensor.batch_axis else rows))
 
 
 def join_rows(tensor: Tensor, rows: list[Array]) -> Rows:

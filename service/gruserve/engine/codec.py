@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gruserve.bundle import Array, Manifest, Tensor
 from gruserve.bundle.axes import feature_axis, frame_axis
+from gruserve.engine.answer import Answer, each_row
 from gruserve.engine.batches import Batch, Result, Rows, join_rows, rows_of
 from gruserve.engine.limits import Limits
 from gruserve.engine.tensors import TensorReader, check_nesting, first_lengths, is_finite, kind_of
@@ -24,7 +26,8 @@ class Codec:
         self.limits = limits
         self._processor = processor = Processor(signature, manifest.processing)
         self.describe, self.scaled, self.has_labels = processor.describe, processor.scaled, bool(processor.labelled)
-        self.scale = processor.scale
+        self.scale, self.scalings = processor.scale, processor.scalings
+        self.tokens, self.one_hot, self.names_of = processor.tokens, processor.one_hot, processor.names_of
         self.looked_up = frozenset(processor.lookups)
         self._readers = {
             (tensor.name, batched): self.reader(role, tensor, batched=batched)
@@ -205,12 +208,28 @@ class Codec:
     def labels(self, outputs: Mapping[str, Rows]) -> dict[str, Any]:
         if not self.has_labels:
             return {}
-        label = self._processor.labels
-        return {
-            name: [label(name, row) for row in rows] if isinstance(rows, list) else label(name, rows)
-            for name, rows in outputs.items()
-            if name in self._processor.labelled
-        }
+        label, labelled = self._processor.labels, self._processor.labelled
+        return {name: each_row(partial(label, name), rows) for name, rows in outputs.items() if name in labelled}
+
+    def present(self, answer: Answer) -> dict[str, Any]:
+        """The members of a reply, at every door that has names for them."""
+        processor, members = self._processor, dict[str, Any](outputs=answer.outputs)
+        if answer.state is not None:
+            members["state"] = answer.state
+        if self.has_labels:
+            members["labels"] = self.labels(answer.outputs)
+        for name, (indices, scores) in answer.top.items():
+            top = members.setdefault("top", {})[name] = {"indices": indices, "scores": scores}
+            if (names := each_row(partial(processor.names_of, name), indices)) and names[0] is not None:
+                top["labels"] = names
+                if name in processor.labelled:
+                    best = each_row(lambda row: row[..., 0], indices)
+                    members["labels"][name] = each_row(partial(processor.names_of, name), best)
+        if answer.generated is not None:
+            members["generated"] = answer.generated
+            if answer.fed in self.tokens:
+                members["text"] = each_row(partial(processor.text_of, answer.fed), answer.generated)
+        return members
 
     def _is_bare(self, name: str, values: Any) -> bool:
         """An object is a bare value only if it is a frame, with a number for each feature."""

@@ -10,6 +10,7 @@ class Limits:
     """frames: over all rows together. output_values: the numbers in one reply.
 
     queue: the steps that may wait, and likewise the predictions. replay_window: the replies kept for retries.
+    generated: the frames that one row may generate.
     """
 
     rows: int = 16_384
@@ -18,3 +19,4 @@ class Limits:
     window: int = 10_000
     queue: int = 32_768
     replay_window: int = 16
+    generated: int = 10_000

@@ -15,6 +15,7 @@ STRUCT_CODES = {
     "bool": "?", "int8": "b", "int16": "h", "int32": "i", "int64": "q", "uint8": "B", "uint16": "H", "uint32": "I",
     "uint64": "Q", "float16": "e", "float32": "f", "float64": "d", "complex64": "f", "complex128": "d",
 }  # fmt: skip
+MANY_VALUES = 2**16
 JSON_KINDS = {type(None): "null", str: "a string", dict: "an object", list: "a list", bool: "true or false"}
 
 
@@ -27,6 +28,11 @@ def kind_of(value: Any) -> str:
 
 
 def is_finite(array: Array) -> bool:
+    if array.size > MANY_VALUES and array.dtype.kind == "f":
+        # A finite sum shows it in one pass, with nothing written.
+        with np.errstate(all="ignore"):
+            if np.isfinite(np.einsum("i->", array.ravel())):
+                return True
     # Searching the bytes takes a third of the time of .all() on a small array.
     return array.dtype.kind not in "fc" or 0 not in np.isfinite(array).tobytes()
 

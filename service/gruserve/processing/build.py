@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from gruserve.bundle import Signature, Tensor
-from gruserve.bundle.axes import feature_count
+from gruserve.bundle.axes import feature_count, frame_axis
 from gruserve.bundle.processing import (
     InputProcessing,
     OutputProcessing,
@@ -21,6 +21,7 @@ from gruserve.bundle.processing import (
 )
 from gruserve.checkpoints.pickles import Unreadable
 from gruserve.processing.model_toml import (
+    Entries,
     InputTable,
     ModelToml,
     Numbers,
@@ -29,9 +30,11 @@ from gruserve.processing.model_toml import (
     TokenizerTable,
     closest,
     decode_text,
+    names_a_file,
 )
 from gruserve.processing.scalers import Fitted, affine, from_range, from_sklearn
 from gruserve.processing.text import keras_tokenizer
+from gruserve.processing.vocabularies import read_vocabulary, tokens_of
 
 Table = TypeVar("Table", InputTable, OutputTable)
 
@@ -59,12 +62,18 @@ def build_processing(
     }
     if toml.window is not None:
         _check_window(toml, toml.window, signature, any(spec.vectorizer for spec in inputs.values()))
+    for role, tensors in ("input", signature.inputs), ("output", signature.outputs):
+        names = [tensor.name for tensor in tensors]
+        if (name := getattr(toml.generate, role, None)) not in (None, *names):
+            raise toml.mistake(f"generate.{role}", f"the model has no such {role}; {closest(str(name), names)}")
     takes = [inputs.get(tensor.name) for tensor in signature.inputs]
     gives = [outputs.get(tensor.name) for tensor in signature.outputs]
     return Processing(
         toml.window,
         tuple(spec for spec in takes if spec and spec != InputProcessing(spec.name)),
         tuple(spec for spec in gives if spec and spec != OutputProcessing(spec.name)),
+        toml.generate,
+        toml.default,
     )
 
 
@@ -98,6 +107,12 @@ class _Builder:
         self.input_scalers: dict[str, Fitted] = {}
 
     def input(self, key: str, tensor: Tensor, table: InputTable) -> InputProcessing:
+        if table.vocabulary is not None:
+            if table.features or table.scaler or table.tokenizer:
+                raise self.toml.mistake(f"{key}.vocabulary", "an input of tokens has no features, scaler or tokenizer")
+            return InputProcessing(
+                tensor.name, vocabulary=self._vocabulary(f"{key}.vocabulary", tensor, table.vocabulary)
+            )
         if table.tokenizer is not None:
             if table.features or table.scaler:
                 raise self.toml.mistake(f"{key}.tokenizer", "an input of text has no features and no scaler")
@@ -111,13 +126,14 @@ class _Builder:
         return InputProcessing(tensor.name, features, fitted.scaler)
 
     def output(self, key: str, tensor: Tensor, table: OutputTable) -> OutputProcessing:
-        if table.labels and (table.features or table.scaler):
+        labels = None if table.labels is None else self._entries(f"{key}.labels", table.labels)
+        if labels and (table.features or table.scaler):
             raise self.toml.mistake(f"{key}.labels", "an output of classes has no features and no scaler")
-        binary = table.labels is not None and len(table.labels) == 2 and feature_count(tensor) == 1
+        binary = labels is not None and len(labels) == 2 and feature_count(tensor) == 1
         if table.threshold is not None and not (binary and math.isfinite(table.threshold)):
             raise self.toml.mistake(f"{key}.threshold", "expected a number, for an output of one value with two labels")
-        if table.labels:
-            labels = self._class_labels(f"{key}.labels", tensor, table.labels, binary)
+        if labels:
+            self._check_labels(f"{key}.labels", tensor, labels, binary)
             threshold = 0.5 if table.threshold is None else table.threshold
             return OutputProcessing(tensor.name, labels=labels, threshold=threshold)
         features = self._names(f"{key}.features", tensor, table.features)
@@ -128,12 +144,36 @@ class _Builder:
         # An inverse transform does not clip.
         return OutputProcessing(tensor.name, features, scaler=msgspec.structs.replace(fitted.scaler, clip=None))
 
-    def _class_labels(self, key: str, tensor: Tensor, labels: list[str], binary: bool) -> tuple[str, ...]:
+    def _entries(self, key: str, given: Entries) -> tuple[str, ...]:
+        file = (
+            given.get("file")
+            if isinstance(given, dict)
+            else given
+            if isinstance(given, str) and names_a_file(given)
+            else None
+        )
+        try:
+            return tokens_of(
+                read_vocabulary(decode_text(self.toml.read(key, file))) if isinstance(file, str) else given
+            )
+        except ValueError as error:
+            problem = "is not UTF-8 text; save it as that" if isinstance(error, UnicodeError) else error
+            raise self.toml.mistake(key, f"{repr(file) if isinstance(file, str) else 'it'} {problem}") from error
+
+    def _vocabulary(self, key: str, tensor: Tensor, given: Entries) -> tuple[str, ...]:
+        tokens, ids = self._entries(key, given), tensor.vocabulary or feature_count(tensor)
+        if tensor.batch_axis is None or frame_axis(tensor) not in (0, 1) or len(tensor.shape) > 3:
+            raise self.toml.mistake(key, f"{tensor.name!r} has shape {list(tensor.shape)}, not one token per frame")
+        if ids > 1 and len(tokens) != ids:
+            problem = f"it has {len(tokens)} entries, but {tensor.name!r} takes {ids} ids"
+            raise self.toml.mistake(key, f"{problem}; give one for each, padding included")
+        return tokens
+
+    def _check_labels(self, key: str, tensor: Tensor, labels: tuple[str, ...], binary: bool) -> None:
         if np.dtype(tensor.dtype).kind != "f":
             raise self.toml.mistake(key, f"{tensor.name!r} holds {tensor.dtype}, not the scores of classes")
-        if len(labels) == 1:
-            raise self.toml.mistake(key, "give at least two labels; for one score, that of 0 and that of 1")
-        return tuple(labels) if binary else self._names(key, tensor, labels)
+        if not binary and len(labels) != feature_count(tensor):
+            self._names(key, tensor, list(labels))
 
     def _names(self, key: str, tensor: Tensor, names: list[str] | None) -> tuple[str, ...]:
         if names is None:

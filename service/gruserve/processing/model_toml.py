@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from gruserve.arguments import window_length
-from gruserve.bundle.processing import Length, Side
+from gruserve.bundle.processing import Generate, Length, Side
 from gruserve.errors import BadInput, Refusal
 
 FILE_NAME = "model.toml"
@@ -25,6 +25,8 @@ _OWN_PARTS = ("saved_model.pb", "metadata.json")
 
 Numbers: TypeAlias = float | list[float]
 Names: TypeAlias = Annotated[list[Annotated[str, Meta(min_length=1)]], Meta(min_length=1)]
+# Characters, a list, or a table: of ids by token, or {file = NAME}.
+Entries: TypeAlias = str | list[Any] | dict[str, Any]
 
 
 class _Table(Struct, frozen=True, forbid_unknown_fields=True):
@@ -53,11 +55,12 @@ class InputTable(_Table, frozen=True):
     features: Names | None = None
     scaler: str | ScalerTable | None = None
     tokenizer: TokenizerTable | None = None
+    vocabulary: Entries | None = None
 
 
 class OutputTable(_Table, frozen=True):
     features: Names | None = None
-    labels: Names | None = None
+    labels: Entries | None = None
     threshold: float | None = None
     scaler: str | ScalerTable | None = None
 
@@ -74,6 +77,8 @@ class _Document(_Table, frozen=True):
     format_version: Literal[1] = 1
     checkpoint: str = "*"
     window: Any = None
+    default: bool = False
+    generate: Generate | None = None
     convert: ConvertTable = msgspec.field(default_factory=ConvertTable)
     input: InputTable | None = None
     output: OutputTable | None = None
@@ -84,6 +89,7 @@ class _Document(_Table, frozen=True):
 _TABLES: dict[str, type[Struct]] = {
     "": _Document,
     "convert": ConvertTable,
+    "generate": Generate,
     "scaler": ScalerTable,
     "tokenizer": TokenizerTable,
     "input": InputTable,
@@ -107,6 +113,8 @@ class ModelToml:
     outputs: dict[str | None, OutputTable] = field(default_factory=dict)
     is_blank: bool = False
     title: str = ""
+    generate: Generate | None = None
+    default: bool = False
 
     def mistake(self, key: str, problem: str) -> Refusal:
         return Refusal(f"{self.title or self.path}: {key}: {problem}")
@@ -145,7 +153,8 @@ def from_document(toml: ModelToml, parsed: dict[str, Any], allow_code: bool = Fa
     inputs = _by_tensor(toml, "input", document.input, document.inputs, InputTable)
     outputs = _by_tensor(toml, "output", document.output, document.outputs, OutputTable)
     convert, is_blank = _located(toml, document.convert, allow_code), not _sets_anything(parsed)
-    return ModelToml(toml.path, convert, _window(toml, document.window), inputs, outputs, is_blank, toml.title)
+    window, defaults = _window(toml, document.window), (document.generate, document.default)
+    return ModelToml(toml.path, convert, window, inputs, outputs, is_blank, toml.title, *defaults)
 
 
 def processing_files(checkpoint: Path) -> list[Path]:
@@ -158,6 +167,11 @@ def processing_files(checkpoint: Path) -> list[Path]:
             if _is_for(checkpoint, path, str(document.get("checkpoint", "*"))):
                 return files + [file for name in _file_names(document) if (file := _beside(path, name))]
     return files
+
+
+def names_a_file(entries: str) -> bool:
+    """And is no string of characters."""
+    return re.fullmatch(r"[^\n]*\w\.(json|txt|csv|tsv|vocab)", entries, re.IGNORECASE) is not None
 
 
 def decode_text(data: bytes) -> str:
@@ -236,6 +250,8 @@ def _file_names(table: dict[str, Any]) -> list[str]:
             names += _file_names(value)
         elif isinstance(value, str) and key in ("file", "scaler", "custom_objects", "architecture"):
             names.append(_split_function(value)[0])
+        elif isinstance(value, str) and key in ("vocabulary", "labels") and names_a_file(value):
+            names.append(value)
     return names
 
 

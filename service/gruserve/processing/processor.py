@@ -1,14 +1,16 @@
 """Applies a model's processing: what callers send becomes what the graph takes, and the reverse for outputs."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from gruserve.bundle import Array, Signature, Tensor
-from gruserve.bundle.axes import axis_in, feature_axis
+from gruserve.bundle.axes import axis_in, feature_axis, feature_count
 from gruserve.bundle.processing import Processing, Scaler
 from gruserve.errors import BadInput, TooLarge
-from gruserve.processing.text import LookupEncoder, TokenizerEncoder, VectorizerEncoder
+from gruserve.processing.text import LookupEncoder, TokenizerEncoder, VectorizerEncoder, spelling_of
+from gruserve.processing.vocabularies import VocabularyEncoder
 
 # A short string grows to the training's length, so the size of a request alone does not bound its ids.
 MAX_PADDED_IDS = 2**24
@@ -25,12 +27,19 @@ class Processor:
         self._tokenizers = {x.name: TokenizerEncoder(x.tokenizer) for x in processing.inputs if x.tokenizer}
         self._vectorizers = {x.name: VectorizerEncoder(x.vectorizer) for x in processing.inputs if x.vectorizer}
         self.lookups = {x.name: LookupEncoder(x.name, x.lookup) for x in processing.inputs if x.lookup}
-        self._scalings = {
-            spec.name: _Scaling(self._tensors[spec.name], spec.scaler)
+        self.scalings = {
+            spec.name: Scaling(self._tensors[spec.name], spec.scaler)
             for spec in processing.inputs + processing.outputs
             if spec.scaler
         }
-        self.texts = frozenset([*self._tokenizers, *self._vectorizers, *self.lookups])
+        self._vocabularies = {
+            x.name: VocabularyEncoder(x.name, x.vocabulary) for x in processing.inputs if x.vocabulary
+        }
+        self.one_hot = frozenset(name for name in self._vocabularies if feature_count(self._tensors[name]) > 1)
+        self.texts = frozenset([*self._tokenizers, *self._vectorizers, *self.lookups, *self._vocabularies])
+        spelt = {spec.name: spelling_of(spec) for spec in processing.inputs if spec.name in self.texts}
+        self.tokens = {name: tokens for name, (tokens, _) in spelt.items()}
+        self._separators = {name: separator for name, (_, separator) in spelt.items()}
         self.decoded = self.texts | {spec.name for spec in processing.inputs if spec.features}
         self.scaled = frozenset(spec.name for spec in processing.inputs if spec.scaler)
         self.unscaled = frozenset(spec.name for spec in processing.outputs if spec.scaler)
@@ -53,6 +62,8 @@ class Processor:
             entry["optional"] = True
         if tensor.name in self.texts:
             entry["text"] = True
+        if given and given.vocabulary:
+            entry["tokens"] = "words" if self._separators[tensor.name] else "characters"
         if tensor.name in self.lookups:
             entry["dtype"] = "str"
         if given and (vectorizer := given.vectorizer):
@@ -72,13 +83,13 @@ class Processor:
         return self._decode_frames(name, value, rank if axis is None else rank - 1, bare=axis is None)
 
     def scale(self, name: str, array: Array) -> Array:
-        scaled = self._scalings[name].forward(array)
+        scaled = self.scalings[name].forward(array)
         if 0 in np.isfinite(scaled).tobytes():
             raise BadInput(f"input {name!r} has a value that is too large for {scaled.dtype} once it is scaled")
         return scaled
 
     def unscale(self, name: str, array: Array) -> Array:
-        return self._scalings[name].inverse(array)
+        return self.scalings[name].inverse(array)
 
     def labels(self, name: str, array: Array) -> Any:
         """The label of each frame or row: a string, or nested lists of them."""
@@ -90,6 +101,25 @@ class Processor:
         else:
             chosen = array.argmax(axis)
         return self._labels[name][chosen, ...].tolist()
+
+    def names_of(self, name: str, indices: Array) -> Any:
+        """Of an output's classes: their labels, or else the tokens of the one vocabulary of their number. Or None."""
+        tensor = self._tensors[name]
+        alike = [spec.name for spec in self.inputs.values() if len(spec.vocabulary) == tensor.shape[-1]]
+        if name in self._labels and len(self._labels[name]) == tensor.shape[-1]:
+            return self._labels[name][indices, ...].tolist()
+        return self._token_arrays[alike[0]][indices, ...].tolist() if len(alike) == 1 else None
+
+    def text_of(self, name: str, ids: Array) -> Any:
+        """A string for each row. Ids that stand for no token, such as that of padding, are left out."""
+        if ids.ndim > 1:
+            return [self.text_of(name, row) for row in ids]
+        tokens = self.tokens[name]
+        return self._separators[name].join(filter(None, (tokens[i] for i in ids.tolist() if i < len(tokens))))
+
+    @cached_property
+    def _token_arrays(self) -> dict[str, Array]:
+        return {name: np.array(self.tokens[name], object) for name in self._vocabularies}
 
     def _decode_frames(self, name: str, value: Any, depth: int, bare: bool) -> Any:
         """`depth` lists lie around a frame. A bare frame is one value, in no list of its own."""
@@ -118,6 +148,8 @@ class Processor:
         if name in self.lookups:
             return self.lookups[name](value, len(self._tensors[name].shape))
         rows = value if batched and isinstance(value, list) else [value]
+        if name in self._vocabularies:
+            return self._decode_tokens(name, value, rows, batched)
         if spec.vectorizer is None and not (rows and _as_text(rows[0]) is not None):
             return value
         if spec.tokenizer and spec.tokenizer.length and not batched:
@@ -127,7 +159,26 @@ class Processor:
         if None in texts:
             expected = "a list of strings" if unsplit else "one string"
             raise BadInput(f"input {name!r} takes text: row {texts.index(None)} must be {expected}")
-        ids = self._encode(name, texts)
+        return self._laid_out(name, self._encode(name, texts), batched)
+
+    def _decode_tokens(self, name: str, value: Any, rows: list[Any], batched: bool) -> Any:
+        encode, tensor = self._vocabularies[name], self._tensors[name]
+        if not rows or encode(rows[0]) is None:
+            return value
+        ids: list[Any] = list(map(encode, rows))
+        for number, row in enumerate(ids):
+            if not row:
+                raise BadInput(
+                    f"row {number} of input {name!r} must hold a text or tokens, as it has none", tensor=name
+                )
+        if name in self.one_hot:
+            _check_size(name, sum(map(len, ids)), width := feature_count(tensor))
+            ids = [(np.array(row)[:, None] == np.arange(width)).astype(tensor.dtype).tolist() for row in ids]
+        elif len(tensor.shape) == 3:
+            ids = [[[each] for each in row] for row in ids]
+        return self._laid_out(name, ids, batched)
+
+    def _laid_out(self, name: str, ids: list[Any], batched: bool) -> Any:
         if not batched:
             return ids[0]
         if self._tensors[name].batch_axis == 0:
@@ -153,7 +204,7 @@ class Processor:
         return rows
 
 
-class _Scaling:
+class Scaling:
     def __init__(self, tensor: Tensor, scaler: Scaler) -> None:
         self._tensor, self._clip = tensor, scaler.clip
         self._axis = feature_axis(tensor)

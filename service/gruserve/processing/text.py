@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 import msgspec
 
-from gruserve.bundle.processing import Side, StringLookup, TextVectorizer, Tokenizer
+from gruserve.bundle.processing import InputProcessing, Side, StringLookup, TextVectorizer, Tokenizer
 from gruserve.errors import BadInput, Refusal
 from gruserve.processing.farmhash import fingerprint
+from gruserve.processing.vocabularies import separator_of
 
 _STANDARDIZE = {
     None: (False, False),
@@ -122,6 +123,20 @@ def _ngram_widths(ngrams: Any) -> Any:
     if isinstance(ngrams, int) and 0 < ngrams <= _MAX_NGRAM:
         return list(range(1, ngrams + 1))
     return [1] if ngrams is None else ngrams
+
+
+def spelling_of(spec: InputProcessing) -> tuple[tuple[str, ...], str]:
+    """The token of each id, with "" for none, and what stands between tokens in a text."""
+    if tokenizer := spec.tokenizer:
+        by_id = {place: word for word, place in tokenizer.words}
+        count = min(max(by_id, default=0) + 1, len(by_id) + 1000)
+        return tuple(by_id.get(place, "") for place in range(count)), "" if tokenizer.char_level else tokenizer.split
+    if vectorizer := spec.vectorizer:
+        return vectorizer.vocabulary, "" if vectorizer.split == "character" else " "
+    if lookup := spec.lookup:
+        marks = ("",) * (lookup.mask_token is not None) + ("[UNK]",) * min(lookup.buckets, 2**20)
+        return marks + lookup.tokens, separator_of(lookup.tokens)
+    return spec.vocabulary, separator_of(spec.vocabulary)
 
 
 class TokenizerEncoder:

@@ -10,6 +10,7 @@ import numpy as np
 from gruserve.bundle import Array, Tensor
 from gruserve.bundle.axes import axis_in, feature_axis, frame_axis
 from gruserve.engine.codec import Codec
+from gruserve.engine.top import top_of
 from gruserve.errors import BadInput, Refusal
 
 
@@ -45,8 +46,9 @@ def input_columns(codec: Codec) -> list[InputColumns]:
     for tensor in codec.signature.inputs:
         listed = codec.describe(tensor)
         text, axis = bool(listed.get("text")), frame_axis(tensor)
-        whole = text and tensor.name not in codec.looked_up
-        shape = () if whole else _frame_shape("input", tensor, axis)
+        # A row holds one token of a lookup or of a vocabulary of words, and else a whole text.
+        whole = text and tensor.name not in codec.looked_up and listed.get("tokens") != "words"
+        shape = () if whole or "tokens" in listed else _frame_shape("input", tensor, axis)
         size = math.prod(shape)
         names = tuple(listed.get("features", ()))
         if len(names) != size:
@@ -59,10 +61,10 @@ def input_columns(codec: Codec) -> list[InputColumns]:
 
 
 class OutputColumns:
-    """Each output gives its label, if it has labels, and then its values."""
+    """Each output gives its label, if it has labels, and then its values, or only the `top` highest and their names."""
 
-    def __init__(self, codec: Codec) -> None:
-        self._codec = codec
+    def __init__(self, codec: Codec, top: int | None = None) -> None:
+        self._codec, self._top = codec, top
         self.titles: list[str] = []
         self._parts = []
         for tensor in codec.signature.outputs:
@@ -72,18 +74,31 @@ class OutputColumns:
             axis = feature_axis(tensor)
             label_count = math.prod(shape) // (1 if axis is None else int(tensor.shape[axis])) * ("labels" in listed)
             label = "label" if len(codec.signature.outputs) == 1 else f"{tensor.name}.label"
-            self.titles += _titles(label, label_count, ()) + _titles(tensor.name, math.prod(shape), names)
-            self._parts.append((tensor, label_count, math.prod(shape)))
+            size, is_topped = math.prod(shape), top and isinstance(last := tensor.shape[-1], int) and last > top
+            self.titles += titles_of(label, label_count, ())
+            if top and is_topped:
+                size = size // shape[-1] * top
+                self.titles += [
+                    f"{tensor.name}.{kind}.{place + 1}" for kind in ("top", "score") for place in range(size)
+                ]
+            else:
+                self.titles += titles_of(tensor.name, size, names)
+            self._parts.append((tensor, label_count, size, is_topped))
 
     def cells(self, outputs: Mapping[str, Array], rows: int) -> list[list[str | None]]:
         """The cells for the last so many rows of a step. An output is empty on the rows that it has nothing for."""
         table: list[list[str | None]] = [[] for _ in range(rows)]
         labels = self._codec.labels(outputs)
-        for tensor, label_count, size in self._parts:
+        for tensor, label_count, size, is_topped in self._parts:
             if label_count:
                 names = _by_frame(tensor, np.array(labels[tensor.name], object), label_count, labelled=True)
                 _extend(table, names[-rows:].tolist(), label_count)
-            _extend(table, _by_frame(tensor, outputs[tensor.name], size)[-rows:].astype(str).tolist(), size)
+            arrays = [outputs[tensor.name]]
+            if self._top and is_topped:
+                indices, scores = top_of(arrays[0], self._top)
+                arrays = [np.array(self._codec.names_of(tensor.name, indices) or indices), scores]
+            for array in arrays:
+                _extend(table, _by_frame(tensor, array, size)[-rows:].astype(str).tolist(), size)
         return table
 
 
@@ -110,7 +125,7 @@ def _frame_shape(role: str, tensor: Tensor, axis: int | None) -> tuple[int, ...]
     return tuple(map(int, sizes))
 
 
-def _titles(name: str, count: int, parts: Sequence[str]) -> list[str]:
+def titles_of(name: str, count: int, parts: Sequence[str]) -> list[str]:
     if count == 1:
         return [name]
     return [f"{name}.{part}" for part in (parts if len(parts) == count else range(count))]

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from gruserve.arguments import Extras
 from gruserve.errors import Refusal
 from gruserve.library import Model
 from gruserve.scoring.header import Wanted
@@ -37,11 +38,12 @@ class Job:
     encoding: str | None = None
     decimal: str | None = None
     header_line: int | None = None
+    extras: Extras | None = None
 
 
 def score_file(model: Model, job: Job) -> None:
     by_id = job.id_column is not None
-    scorer = Scorer(model, job.window, by_id=by_id, last=job.last)
+    scorer = Scorer(model, job.window, by_id=by_id, last=job.last, extras=job.extras)
     wanted, is_text = _wanted(scorer, job)
     try:
         if job.output and job.output.exists() and job.file.exists() and job.output.samefile(job.file):
@@ -54,7 +56,7 @@ def score_file(model: Model, job: Job) -> None:
             with closing(records):
                 scored = scorer.score(file, records, scratch)
                 rows = ([str(record.row), *record.copied, *cells] for record, cells in scored)
-                if not write_table(output, ["row", *wanted.copied, *scorer.outputs.titles], rows):
+                if not write_table(output, ["row", *wanted.copied, *scorer.titles], rows):
                     raise Refusal(f"no series in {file.name} has as many rows as the model needs for an answer")
     except BrokenPipeError:
         raise

@@ -7,14 +7,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gruserve.arguments import UNNUMBERED, window_of
+from gruserve.arguments import UNNUMBERED, Extras, window_of
 from gruserve.bundle import Array
 from gruserve.bundle.axes import axis_in
-from gruserve.engine.batches import rows_of
+from gruserve.engine.batches import Batch, rows_of
 from gruserve.engine.scheduler import complete
 from gruserve.errors import BadInput, NonFiniteResult, Refusal, TooLarge
 from gruserve.library import Model
 from gruserve.scoring.columns import OutputColumns, input_columns
+from gruserve.scoring.generated import GeneratedColumns
 from gruserve.scoring.lines import TextFile
 from gruserve.scoring.scratch import Scratch
 from gruserve.scoring.table import Record
@@ -30,14 +31,21 @@ Scored: TypeAlias = tuple[Record, list[str | None]]
 class Scorer:
     """by_id: whether a record's first copied cell names its series. last: whether only a series' end is wanted."""
 
-    def __init__(self, model: Model, window: Any, *, by_id: bool, last: bool) -> None:
+    def __init__(self, model: Model, window: Any, *, by_id: bool, last: bool, extras: Extras | None) -> None:
         self._model, self._codec, self._new_service = model._loaded, model._codec, model._service
         self._by_id, self._last = by_id, last
-        self.inputs, self.outputs = input_columns(self._codec), OutputColumns(self._codec)
+        self.inputs, self.outputs = (
+            input_columns(self._codec),
+            OutputColumns(self._codec, extras.top if extras else None),
+        )
+        self._extras = extras
+        self._generated = GeneratedColumns(self._codec, extras.generate) if extras and extras.generate else None
+        self.titles = (self._generated or self.outputs).titles
         self._framed = [column for column in self.inputs if column.axis is not None]
         self._fixed = [column for column in self.inputs if column.axis is None]
         window = window_of(self._model.manifest, window) or (self._fixed_length() if window is None else 0)
-        if window and not self._framed:
+        self._window = window
+        if window and not (self._framed or self._generated):
             raise Refusal("a window needs a model whose input is made of frames")
         steps = self._framed and (window or model.streams)
         self._layout = model._versions.layout(self._model, window) if steps else None
@@ -48,7 +56,9 @@ class Scorer:
 
     def score(self, file: TextFile, records: Iterable[Record], scratch: Scratch) -> Iterator[Scored]:
         """Only the rows that have an answer."""
-        if not self._framed:
+        if self._generated:
+            yield from self._generate(file, records, scratch, self._generated)
+        elif not self._framed:
             for chunk in self._chunks(records):
                 yield from self._score_rows(file, chunk)
         elif self._layout is None:
@@ -137,12 +147,25 @@ class Scorer:
         table = self.outputs.cells(outputs, len(rows)) if outputs else []
         return [(record, cells) for record, cells in zip(rows, table, strict=False) if any(cells)]
 
-    def _score_whole(self, file: TextFile, records: Iterable[Record], scratch: Scratch) -> Iterator[Scored]:
+    def _whole_series(self, file: TextFile, records: Iterable[Record], scratch: Scratch) -> Iterator[list[Record]]:
         for record in records:
             scratch.append(self._series_of(record), record)
         for saved in scratch.appended():
             rows = [Record(*record) for record in saved]
             self._check_fixed(file, self._fixed_values(rows[0]), rows)
+            yield rows
+
+    def _generate(
+        self, file: TextFile, records: Iterable[Record], scratch: Scratch, columns: GeneratedColumns
+    ) -> Iterator[Scored]:
+        for rows in self._whole_series(file, records, scratch) if self._framed else ([each] for each in records):
+            with _blaming(file, rows[0], "in the series that starts here, "):
+                batches, service = self._read([rows[-self._window :]]), self._new_service()
+                answer = complete(service.predict(self._model, batches, extras=self._extras, window=self._window))
+            yield from ((rows[-1], cells) for cells in columns.rows(answer))
+
+    def _score_whole(self, file: TextFile, records: Iterable[Record], scratch: Scratch) -> Iterator[Scored]:
+        for rows in self._whole_series(file, records, scratch):
             with _blaming(file, rows[0], "in the series that starts here, "):
                 outputs = self._predict([rows])[0]
             for tensor in self._model.signature.outputs:
@@ -167,14 +190,17 @@ class Scorer:
                 outputs = results[index] if results else self._predict([[record]])[0]
             yield record, self.outputs.cells(outputs, 1)[0]
 
-    def _predict(self, series: Sequence[list[Record]]) -> list[dict[str, Array]]:
+    def _read(self, series: Sequence[list[Record]]) -> list[Batch]:
         inputs = {}
         for column in self.inputs:
             values, axis = [column.value([r.values for r in rows]) for rows in series], column.tensor.batch_axis
             inputs[column.tensor.name] = (
                 values if column.whole_text else values[0] if axis is None else np.stack(values, axis)
             )
-        outputs = complete(self._new_service().predict(self._model, self._codec.read_request(inputs))).outputs
+        return self._codec.read_request(inputs)
+
+    def _predict(self, series: Sequence[list[Record]]) -> list[dict[str, Array]]:
+        outputs = complete(self._new_service().predict(self._model, self._read(series))).outputs
         found: list[dict[str, Array]] = [{} for _ in series]
         for tensor in self._model.signature.outputs:
             rows = outputs[tensor.name]

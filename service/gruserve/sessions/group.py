@@ -7,13 +7,17 @@ from operator import attrgetter
 
 from xxhash import xxh3_64_digest
 
-from gruserve.bundle import Array
-from gruserve.engine.batches import Batch, Result
+from gruserve.arguments import Extras
+from gruserve.bundle import Array, Tensor
+from gruserve.engine.answer import Answer
+from gruserve.engine.batches import Batch, Result, rows_of
 from gruserve.engine.model import Model
+from gruserve.generation.generator import Generated
+from gruserve.sessions.answers import WHOLE_ANSWER, pack_answer
 from gruserve.sessions.layout import Layout, WindowLayout
 from gruserve.sessions.packing import NOTHING, Packing
 from gruserve.sessions.record import Session
-from gruserve.sessions.replay import ANSWERED, UNANSWERED, latest_replies
+from gruserve.sessions.replay import ANSWERED, EXTENDED, UNANSWERED, latest_replies
 from gruserve.sessions.steps import Labels, Reply, Steps, pick
 
 # Above this, replies are dropped before they leave the replay window.
@@ -48,6 +52,11 @@ class Group:
         """A window may not yet hold as many frames as the model needs."""
         return self.packing.frames >= self.layout.min_frames
 
+    @property
+    def extras(self) -> Extras | None:
+        """Steps share a group only if they want the same, and never if they generate."""
+        return self.steps.messages[0].extras
+
     def pick(self, indexes: Sequence[int]) -> "Group":
         """The indexes rise."""
         if len(indexes) == len(self.sessions):
@@ -60,6 +69,8 @@ class Group:
         layout = self.layout
         brought, inputs, feeds = layout.prepare(self.packing, self.inputs)
         digests = list(map(xxh3_64_digest, inputs, repeat(brought.seed)))
+        if extras := self.extras:
+            digests = [xxh3_64_digest(digest + extras.identity) for digest in digests]
         if not isinstance(layout, WindowLayout):
             return [Group(self.model, layout, brought, self.steps, self.sessions, inputs, digests, feeds)]
         packings, held = zip(*[layout.slide(each.state, brought, data) for each, data in zip(self.sessions, inputs)])
@@ -79,14 +90,21 @@ class Group:
             feeds |= layout.given.tagged(sessions[0].given).stack_stored(given)
         return Batch(feeds, count, self.packing.most_frames)
 
-    def apply(self, result: Result | None, now: float, replay_window: int) -> None:
+    def apply(self, result: Result | None, now: float, replay_window: int, generated: Generated | None = None) -> None:
         """Changes every session and fills in `replies`, or raises before changing any."""
         layout, count = self.layout, len(self.sessions)
         packings, outputs, mark, states = [NOTHING] * count, [b""] * count, UNANSWERED, self.inputs
         labels = None
         if result is not None:
+            if generated and generated.keep and layout.window:
+                states = [layout.inputs.pack(_unbatched(layout.inputs.tensors, generated.feeds[0]))[1]]
+            elif generated and generated.keep:
+                result.state = {name: generated.feeds[0][name] for name in result.state}
             layout.codec.finish(result, with_state=not layout.window)
-            (packings, outputs), mark = layout.outputs.unstack(result.outputs, count), ANSWERED
+            if self.extras:
+                packings, outputs, mark = [WHOLE_ANSWER] * count, self._answers(result, generated), EXTENDED
+            else:
+                (packings, outputs), mark = layout.outputs.unstack(result.outputs, count), ANSWERED
             if not layout.window:
                 states = layout.state.unstack(result.state, count)
             if layout.codec.has_labels and layout.rows_come_first:
@@ -107,3 +125,24 @@ class Group:
             session.used_at = now
             if session.doubtful:
                 session.doubtful = False
+
+    def _answers(self, result: Result, generated: Generated | None) -> list[bytes]:
+        signature, whole = self.model.signature, Answer(dict(result.outputs))
+        if self.extras and self.extras.top:
+            whole.keep_top(signature, self.extras.top)
+        answers = [Answer({}) for _ in self.sessions]
+        for tensor in signature.outputs:
+            columns = whole.top.get(tensor.name) or [whole.outputs[tensor.name]]
+            rows = [[column] if tensor.batch_axis is None else rows_of(tensor, column) for column in columns]
+            for answer, *own in zip(answers, *rows):
+                if tensor.name in whole.top:
+                    answer.top[tensor.name] = own[0], own[1]
+                else:
+                    answer.outputs[tensor.name] = own[0]
+        if generated:
+            answers[0].generated, answers[0].fed = generated.frames[0], generated.input
+        return list(map(pack_answer, answers))
+
+
+def _unbatched(tensors: Sequence[Tensor], feeds: dict[str, Array]) -> dict[str, Array]:
+    return {t.name: feeds[t.name] if t.batch_axis is None else feeds[t.name].squeeze(t.batch_axis) for t in tensors}

@@ -9,9 +9,11 @@ from itertools import count, repeat
 from operator import iadd
 from typing import Any
 
-from gruserve.arguments import UNNUMBERED
+from gruserve.arguments import UNNUMBERED, Extras
 from gruserve.engine.scheduler import QUICK_S, Scheduler
 from gruserve.errors import GruserveError, Overloaded, TooLarge
+from gruserve.generation.feedback import cannot
+from gruserve.generation.generator import Generator
 from gruserve.sessions.group import Group
 from gruserve.sessions.record import Session
 from gruserve.sessions.replay import replay
@@ -28,8 +30,9 @@ class Stepper:
     Nothing is awaited, locked or timed for a single step. A submitted step goes through even if its caller leaves.
     """
 
-    def __init__(self, store: Store, versions: Versions, scheduler: Scheduler) -> None:
+    def __init__(self, store: Store, versions: Versions, scheduler: Scheduler, generator: Generator) -> None:
         self._store = store
+        self._generator = generator
         self._versions = versions
         self._limits = versions.limits
         self._scheduler = scheduler
@@ -51,6 +54,7 @@ class Stepper:
         done: Callable[[list[Outcome]], None],
         pipelined: bool = True,
         final: bool = False,
+        extras: Extras | None = None,
     ) -> None:
         """Takes steps as columns, with inputs for `Layout.read`. `done` gets their outcomes once all have one.
 
@@ -60,7 +64,7 @@ class Stepper:
         if self.depth + (size := len(keys)) > self._max_depth:
             raise self._no_room()
         self.depth += size
-        message = Message(done, pipelined, final, [None] * size, size)
+        message = Message(done, pipelined, final, [None] * size, size, extras)
         self._queue(keys, numbers, inputs, (message,) * size, range(size))
 
     @asynccontextmanager
@@ -158,7 +162,8 @@ class Stepper:
                 pending += self._prepare(group)
                 continue
             seconds = group.seconds
-            if spent_s + seconds > QUICK_S or self._scheduler.runs_steps_like(group.model, group.packing.most_frames):
+            is_long = spent_s + seconds > QUICK_S or (group.extras and group.extras.generate)
+            if is_long or self._scheduler.runs_steps_like(group.model, group.packing.most_frames):
                 self._scheduler.spawn(self._run_aside(group))
                 continue
             spent_s += seconds
@@ -203,6 +208,8 @@ class Stepper:
                     alike: Hashable = packing if layout.batches else index
                     if layout.given.tensors:
                         alike = alike, session.given[: layout.given.tag_size]
+                    if extras := message.extras:
+                        alike = alike, extras.top, extras.generate and str(index)
                     if alike is not last_alike:
                         last_alike, values = alike, layout.reply_values(packing)
                         if alike not in groups:
@@ -249,8 +256,14 @@ class Stepper:
 
     async def _run_aside(self, group: Group) -> None:
         try:
-            result = await self._scheduler.run(group.model, group.batch(), steps=True) if group.runs else None
-            group.apply(result, self._store.lifetime.clock(), self._limits.replay_window)
+            model, layout, extras, generated = group.model, group.layout, group.extras, None
+            result = await self._scheduler.run(model, batch := group.batch(), steps=True) if group.runs else None
+            if extras and extras.generate:
+                if result is None:
+                    raise cannot(f"its window needs {layout.min_frames} frames for an output", "send more")
+                start = [batch], [result], layout.window
+                [generated] = await self._generator.generate(model, layout.codec, extras, *start, is_session=True)
+            group.apply(result, self._store.lifetime.clock(), self._limits.replay_window, generated)
         except Exception as error:
             for half in self._narrow(group, error):
                 self._scheduler.spawn(self._run_aside(half))

@@ -6,9 +6,12 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import msgspec
 
+from gruserve.arguments import Extras
 from gruserve.bundle import Array
+from gruserve.engine.answer import Answer
 from gruserve.engine.batches import Rows
 from gruserve.engine.codec import Codec
+from gruserve.sessions.answers import WHOLE_ANSWER, unpack_answer
 from gruserve.sessions.layout import Layout
 from gruserve.sessions.packing import Packing
 
@@ -42,6 +45,9 @@ class Reply(msgspec.Struct, gc=False):
     def arrays(self) -> dict[str, Array]:
         return self.packing.unpack(self.outputs)
 
+    def answer(self) -> Answer:
+        return unpack_answer(self.outputs) if self.packing is WHOLE_ANSWER else Answer(dict(self.arrays()))
+
 
 Outcome: TypeAlias = Reply | Exception
 
@@ -57,6 +63,7 @@ class Message(msgspec.Struct):
     final: bool
     outcomes: list[Any]
     left: int
+    extras: Extras | None = None
     values: int = 0
 
 

@@ -1,7 +1,7 @@
 """The two busy routes, from a body to a reply. FastAPI and the direct path both answer with these."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,11 +10,10 @@ from gruserve.api.bodies import SMALL_BODY_BYTES
 from gruserve.api.context import Context
 from gruserve.api.float_json import parse_floats
 from gruserve.api.schemas import PredictRequest, StepRequest
+from gruserve.arguments import read_extras
 from gruserve.engine.batches import Batch
 from gruserve.engine.codec import Codec
-from gruserve.engine.model import Model
 from gruserve.errors import BadInput
-from gruserve.service import Service
 from gruserve.sessions.layout import Layout
 from gruserve.sessions.packing import Packing
 from gruserve.sessions.record import Session
@@ -27,7 +26,7 @@ def is_binary(content_type: str) -> bool:
     return content_type.partition(";")[0].strip().lower() == binary.MEDIA_TYPE
 
 
-async def predict_json(context: Context, chunks: Sequence[bytes]) -> list[bytes]:
+async def predict_json(context: Context, chunks: Sequence[bytes], is_gone: Callable[[], bool]) -> list[bytes]:
     service, batches = context.service, None
     if sum(map(len, chunks)) <= SMALL_BODY_BYTES and (floats := parse_floats(b"".join(chunks))) is not None:
         # A fault is told in the terms of the JSON, so the general way has to find it again.
@@ -41,8 +40,10 @@ async def predict_json(context: Context, chunks: Sequence[bytes]) -> list[bytes]
             request = await document.apply(requests.read_head, PredictRequest)
             model = await service.versions.choose(request.model, request.version)
             batches = await document.apply(requests.read_batches, codec := service.versions.codec(model))
+    extras = read_extras(request.generate, request.top, is_gone)
     async with context.predicting(codec, batches):
-        return await replies.with_labels(await _predict(service, model, request, batches), codec)
+        answer = await service.predict(model, batches, return_state=bool(request.return_state), extras=extras)
+        return await replies.encode_answer({"model": model.name, "version": model.version}, answer, codec)
 
 
 async def predict_binary(context: Context, chunks: Sequence[bytes]) -> list[bytes]:
@@ -55,6 +56,8 @@ async def predict_binary(context: Context, chunks: Sequence[bytes]) -> list[byte
     else:
         header = requests.parse_json(head[binary.HEADER_SIZE.size :])
         request = requests.read_head(header, PredictRequest)
+        if request.generate is not None or request.top is not None:
+            raise BadInput("generate and top need a body of JSON")
         model = await service.versions.choose(request.model, request.version)
         codec = service.versions.codec(model)
         arguments = header, body, len(head), codec
@@ -63,15 +66,20 @@ async def predict_binary(context: Context, chunks: Sequence[bytes]) -> list[byte
         if small and not request.state and not has_lengths and len(context.plans) < MAX_PLANS:
             context.plans[head] = binary.Plan(model, codec, request, batches[0], len(head))
     async with context.predicting(codec, batches):
-        return binary.predict_reply(await _predict(service, model, request, batches))
+        answer = await service.predict(model, batches, return_state=bool(request.return_state))
+        reply = {"model": model.name, "version": model.version, "outputs": answer.outputs}
+        return binary.predict_reply(reply if answer.state is None else reply | {"state": answer.state})
 
 
-async def step_json(context: Context, key: str, chunks: Sequence[bytes], number: int, *, pipelined: bool) -> Reply:
+async def step_json(
+    context: Context, key: str, chunks: Sequence[bytes], number: int, is_gone: Callable[[], bool], *, pipelined: bool
+) -> Reply:
     service = context.service
     if sum(map(len, chunks)) <= SMALL_BODY_BYTES:
-        return await service.step(key, *requests.read_step(b"".join(chunks), number), pipelined=pipelined)
+        return await service.step(key, *requests.read_step(b"".join(chunks), number, is_gone), pipelined=pipelined)
     async with context.bodies.parse(chunks) as document:
-        number = requests.number_of(await document.apply(requests.read_head, StepRequest), number)
+        head = await document.apply(requests.read_head, StepRequest)
+        number, extras = requests.number_of(head, number), read_extras(head.generate, head.top, is_gone)
         reader = await service.layout_of(await service.peek(key))
         tag, data = await document.apply(requests.read_step_inputs, reader)
 
@@ -79,13 +87,7 @@ async def step_json(context: Context, key: str, chunks: Sequence[bytes], number:
         reader.require_fit(session)
         return layout.sent.tagged(tag), data
 
-    return await service.step(key, read_already, number, pipelined=pipelined)
-
-
-async def _predict(service: Service, model: Model, request: PredictRequest, batches: list[Batch]) -> dict[str, Any]:
-    outputs, state = await service.predict(model, batches, return_state=bool(request.return_state))
-    reply = {"model": model.name, "version": model.version, "outputs": outputs}
-    return reply if state is None else reply | {"state": state}
+    return await service.step(key, read_already, number, extras, pipelined=pipelined)
 
 
 def _read_binary(header: Any, body: bytes, start: int, codec: Codec) -> list[Batch]:

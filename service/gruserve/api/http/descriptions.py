@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import msgspec
+
 from gruserve.api.context import Context
 from gruserve.engine.model import Model
 
@@ -16,6 +18,8 @@ def describe_model(context: Context, model: Model) -> dict[str, Any]:
     optional = {
         "why_not_streaming": signature.why_not_streaming,
         "window": manifest.processing.window,
+        "default": manifest.processing.default,
+        "generate": msgspec.to_builtins(manifest.processing.generate),
         "warnings": manifest.warnings,
         "error": context.catalog.problems().get(model.name),
     }

@@ -1,6 +1,8 @@
 """The HTTP routes. They read their own bodies, since a tensor's checks depend on the model."""
 
-from collections.abc import AsyncIterator
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -9,7 +11,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from gruserve.api import binary, replies, requests, schemas
 from gruserve.api.context import context_of
-from gruserve.api.guard import OWNER
+from gruserve.api.guard import IS_GONE, OWNER
 from gruserve.api.http import answers
 from gruserve.api.http.descriptions import describe_model, describe_models
 from gruserve.api.http.openapi import documented
@@ -38,6 +40,19 @@ async def respond_json(value: Any, status: int = 200) -> Response:
     return respond(await replies.encode(value), status)
 
 
+@contextmanager
+def _watching(request: Request) -> Iterator[Callable[[], bool]]:
+    """Once the body has been read, the next that a server tells of a request is that its caller has left."""
+    if IS_GONE in request.scope:
+        yield request.scope[IS_GONE]
+        return
+    leaving = asyncio.ensure_future(request.receive())
+    try:
+        yield leaving.done
+    finally:
+        leaving.cancel()
+
+
 async def _respond_session(id: str, session: Session, status: int = 200) -> Response:
     described = {"id": id, "model": session.model, "version": session.version, "step": session.step}
     return await respond_json(described | {"window": session.window} if session.window else described, status)
@@ -50,7 +65,8 @@ async def predict(request: Request) -> Response:
     async with context.bodies.read(request) as chunks:
         if answers.is_binary(request.headers.get("content-type", "")):
             return respond(await answers.predict_binary(context, chunks), media_type=binary.MEDIA_TYPE)
-        return respond(await answers.predict_json(context, chunks))
+        with _watching(request) as is_gone:
+            return respond(await answers.predict_json(context, chunks, is_gone))
 
 
 @router.post("/sessions", **documented("Sessions", schemas.CreateRequest, schemas.SessionReply, status=201))
@@ -72,7 +88,9 @@ async def step(id: str, request: Request) -> Response:
     """Applies one or more frames, without a batch axis. Steps also go over the WebSocket `/sessions/{id}/stream`."""
     context = context_of(request)
     async with context.bodies.read(request) as chunks:
-        reply = await answers.step_json(context, request.scope[OWNER] + id, chunks, UNNUMBERED, pipelined=False)
+        with _watching(request) as is_gone:
+            key = request.scope[OWNER] + id
+            reply = await answers.step_json(context, key, chunks, UNNUMBERED, is_gone, pipelined=False)
         return respond(await replies.step_reply(reply, context.bodies.held))
 
 

@@ -17,7 +17,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from gruserve.api import binary, problems, replies
 from gruserve.api.bodies import SMALL_BODY_BYTES
 from gruserve.api.context import Context
-from gruserve.api.guard import Guard, by_name
+from gruserve.api.guard import IS_GONE, Guard, by_name
 from gruserve.api.held import NO_ROOM, UNCOUNTED_BYTES, Hold
 from gruserve.api.http import answers
 from gruserve.api.replies import JSON
@@ -128,6 +128,8 @@ class DirectHttp(HttpToolsProtocol):
         self._defaults: object = None
         self._default_lines = b""
         self._idle = False
+        self._has_left = asyncio.Event()
+        self._is_gone = self._has_left.is_set
         self._idle_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -161,11 +163,13 @@ class DirectHttp(HttpToolsProtocol):
             self._queued.set(len(data) + QUEUED_REQUEST_BYTES * len(self.pipeline))
 
     def eof_received(self) -> bool:  # type: ignore[override]
-        """A client that has shut its sending side still gets the reply to a whole request."""
+        """A client that has shut its sending side still gets the reply to a whole request, unless that generates."""
+        self._has_left.set()
         self.shutdown()
         return self._caller is None and not self._running.more_body
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._has_left.set()
         self.cycle = self._running
         super().connection_lost(exc)
         self._let_go()
@@ -197,6 +201,7 @@ class DirectHttp(HttpToolsProtocol):
             self.pipeline.append((cycle, app))
         else:
             self._running = cycle
+            cycle.scope[IS_GONE] = self._is_gone
             super()._start_asgi_task(cycle, app)
 
     def _drop_body(self) -> None:
@@ -276,12 +281,14 @@ class DirectHttp(HttpToolsProtocol):
         if caller.held_bytes:
             self._body.set(0, working=caller.held_bytes)
         if not self._key:
-            answer = answers.predict_binary if caller.is_binary else answers.predict_json
-            self._spawn(BINARY_HEAD if caller.is_binary else JSON_HEAD, answer, routes.context, chunks)
+            if caller.is_binary:
+                self._spawn(BINARY_HEAD, answers.predict_binary, routes.context, chunks)
+            else:
+                self._spawn(JSON_HEAD, answers.predict_json, routes.context, chunks, self._is_gone)
             return
         try:
-            inputs, number = read_step(b"".join(chunks), UNNUMBERED)
-            self._submit((self._key,), (number,), (inputs,), self._step_done, pipelined=False)
+            inputs, number, extras = read_step(b"".join(chunks), UNNUMBERED, self._is_gone)
+            self._submit((self._key,), (number,), (inputs,), self._step_done, False, False, extras)
         except GruserveError as error:
             self._refuse(error)
 

@@ -35,6 +35,7 @@ class DirectSocket(WebSocketsSansIOProtocol):
         self._answering: bytes | None = None
         # Once it is set, nothing more is read. It is sent when the inbox has been answered.
         self._closing_frame: bytes | None = None
+        self._has_eof = False
         self._ended = asyncio.Event()
 
     def connection_made(self, transport: Any) -> None:
@@ -85,7 +86,7 @@ class DirectSocket(WebSocketsSansIOProtocol):
         self._move_on()
 
     def eof_received(self) -> bool:  # type: ignore[override]
-        self._closing_frame = self._closing_frame or b""
+        self._closing_frame, self._has_eof = self._closing_frame or b"", True
         self._move_on()
         return not self.close_sent
 
@@ -117,6 +118,7 @@ class DirectSocket(WebSocketsSansIOProtocol):
         """Returns when either side has closed, and all that was accepted is answered."""
         self._channel = channel
         channel.reply = self._reply
+        channel.is_gone = lambda: self.disconnected or self._has_eof or self.conn.close_rcvd is not None
         self._move_on()
         try:
             await self._ended.wait()

@@ -18,10 +18,12 @@ from gruserve.sessions.steps import Outcome, Reply
 class Channel(ABC):
     """reply: set by whoever carries the messages. It gets the data and whether that is text, never within `take`.
 
+    is_gone: likewise set; whether the client has left.
     broken: set before a reply after which no message may be taken, and the socket must close.
     """
 
     reply: Callable[[bytes, bool], None]
+    is_gone: Callable[[], bool]
 
     def __init__(self, context: Context, route: str) -> None:
         self.broken = False
@@ -71,8 +73,9 @@ class SessionChannel(Channel):
         if text and len(data) > SMALL_BODY_BYTES:
             self._task = asyncio.create_task(self._take_large(data))
         else:
-            inputs, number = requests.read_step(data, self._number) if text else (data, self._number)
-            self._submit((self._key,), (number,), (inputs,), self._done)
+            number = self._number
+            inputs, number, extras = requests.read_step(data, number, self.is_gone) if text else (data, number, None)
+            self._submit((self._key,), (number,), (inputs,), self._done, True, False, extras)
 
     def _done(self, outcomes: list[Outcome]) -> None:
         if not isinstance(reply := outcomes[0], Reply):
@@ -89,7 +92,9 @@ class SessionChannel(Channel):
 
     async def _take_large(self, data: bytes) -> None:
         try:
-            self._done([await answers.step_json(self._context, self._key, [data], self._number, pipelined=True)])
+            self._done(
+                [await answers.step_json(self._context, self._key, [data], self._number, self.is_gone, pipelined=True)]
+            )
         except Exception as error:
             self._refuse(error)
 

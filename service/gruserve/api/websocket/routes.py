@@ -60,7 +60,11 @@ async def _carry(socket: WebSocket, channel: Channel) -> None:
         return
     answers: asyncio.Queue[tuple[bytes, bool]] = asyncio.Queue()
     channel.reply = lambda data, text: answers.put_nowait((data, text))
-    while not channel.broken and (message := await socket.receive())["type"] == "websocket.receive":
+    # The next message is awaited early, since it may say that the client has left.
+    coming = asyncio.ensure_future(socket.receive())
+    channel.is_gone = lambda: socket.client_state is WebSocketState.DISCONNECTED
+    while not channel.broken and (message := await coming)["type"] == "websocket.receive":
+        coming = asyncio.ensure_future(socket.receive())
         text = message.get("text")
         channel.take(message["bytes"] if text is None else text.encode(), text is not None)
         data, is_text = await answers.get()
@@ -68,5 +72,6 @@ async def _carry(socket: WebSocket, channel: Channel) -> None:
         if socket.application_state is WebSocketState.CONNECTED:
             with suppress(WebSocketDisconnect):
                 await (socket.send_text(data.decode()) if is_text else socket.send_bytes(data))
+    coming.cancel()
     if channel.broken and socket.application_state is WebSocketState.CONNECTED:
         await socket.close(TRY_AGAIN_LATER, STEP_FAILED)

@@ -1,6 +1,6 @@
 """Trains the demo forecaster, and writes weather.keras and model.toml beside this file.
 
-pip install ".[tensorflow]" pvlib && python models/train.py
+pip install ".[tensorflow]" pvlib && python models/train_weather.py
 """
 
 import csv
@@ -21,6 +21,7 @@ DAYS = {"train": range(1, 20), "validation": range(20, 24), "test": range(24, 32
 
 MODEL_TOML = """\
 checkpoint = "weather.keras"
+default = true
 window = {window}
 
 [input]

@@ -1,0 +1,1 @@
+"""Feeds a model its own output."""
