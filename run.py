@@ -39,7 +39,7 @@ def main() -> None:
         arguments = ["gruserve", "serve", "models", *options]
     elif action == ["test"]:
         tools = tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"]["dev"]
-        programs = environment(".venv-test", ["--editable", ".[tensorflow,torch]", *tools])
+        programs = environment(".venv-test", ["--editable", ".[grpc,tensorflow,torch]", *tools])
         arguments = ["pytest", "--numprocesses", "auto", "--maxprocesses", "4", "--dist", "loadfile", *options]
     else:
         sys.exit(__doc__)
