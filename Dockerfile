@@ -42,9 +42,10 @@ ENV PATH=/opt/gruserve/bin:$PATH \
     GRUSERVE_BUNDLE_DIR=/bundles
 USER 10001:10001
 VOLUME ["/bundles", "/tmp"]
-EXPOSE 8000
+EXPOSE 8000 8001
 HEALTHCHECK --interval=10s --timeout=5s --start-period=5m CMD ["python", "-I", "-S", "-c", "import http.client as h, os; \
-c = h.HTTPConnection('127.0.0.1', int(os.environ.get('GRUSERVE_PORT') or 8000)); \
+at = '127.0.0.1', int(os.environ.get('GRUSERVE_PORT') or 8000); \
+c = h.HTTPSConnection(*at, context=h.ssl._create_unverified_context()) if os.environ.get('GRUSERVE_TLS_CERT') else h.HTTPConnection(*at); \
 c.request('GET', '/health/ready'); raise SystemExit(c.getresponse().status != 200)"]
 STOPSIGNAL SIGTERM
 ENTRYPOINT ["gruserve"]

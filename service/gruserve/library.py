@@ -79,6 +79,10 @@ class _OnlyModel:
 
     def __init__(self, model: engine.Model) -> None:
         self.current = self.loaded = self.fetch = lambda *name_and_version: model
+        self.loaded_number = self.fetch_number = self.fetch
+
+    def numbers(self, name: str) -> list[int]:
+        return []
 
 
 class Model:

@@ -7,6 +7,7 @@ hands them over. A key is a session's owner and its id.
 import asyncio
 from collections.abc import Callable
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,18 @@ class Service:
         window: int | None = None,
     ) -> Answer:
         """window: that of generation, if not the model's default."""
+        start_s, observer = perf_counter(), self._scheduler.observer
+        try:
+            answer = await self._predict(model, batches, return_state, extras, window)
+        except Exception as error:
+            observer.answered(model.name, "prediction", error, 1, perf_counter() - start_s)
+            raise
+        observer.answered(model.name, "prediction", None, 1, perf_counter() - start_s)
+        return answer
+
+    async def _predict(
+        self, model: Model, batches: list[Batch], return_state: bool, extras: Extras | None, window: int | None
+    ) -> Answer:
         if self._predictions >= (limit := self.versions.limits.queue):
             raise Overloaded(f"the queue of predictions is at its limit of {limit}; try again shortly")
         codec, results, generated, frames = self.versions.codec(model), [], list[Generated](), 0
@@ -92,6 +105,7 @@ class Service:
         """Opens a session that goes on from another, without its past replies."""
         lifetime = self.store.lifetime
         session = replace(session, replies=b"", older_replies=b"", used_at=lifetime.clock())
+        self.versions.renewed.add(session.version)
         async with self._stepper.turn(key):
             while True:
                 [old] = await self.store.load([key])
@@ -182,6 +196,7 @@ class Service:
         async with self._stepper.turn(key):
             while True:
                 old = await self.peek(key)
+                self.versions.renewed.add(old.version)
                 new = replace(old, state=state_for(old), doubtful=False, used_at=self.store.lifetime.clock())
                 if await self.store.replace(key, old, new):
                     return replace(new)

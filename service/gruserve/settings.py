@@ -2,6 +2,7 @@
 
 import os
 import re
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -16,7 +17,7 @@ PREFIX = "GRUSERVE_"
 DEFAULT_PORT = 8000
 YEAR_S = 365 * 24 * 3600
 # A command line shows in the list of processes.
-ENVIRONMENT_ONLY = frozenset({"api_keys"})
+ENVIRONMENT_ONLY = frozenset({"api_keys", "key_history"})
 
 Count = Annotated[int, Field(ge=1, le=2**53)]
 Seconds = Annotated[float, Field(ge=0, le=100 * YEAR_S)]
@@ -28,6 +29,9 @@ class Settings(BaseSettings):
     paths: Annotated[tuple[Path, ...], NoDecode] = Field((), description="checkpoints, bundles, or folders of them")
     host: str = Field("127.0.0.1", min_length=1, description="the address to listen on")
     port: int = Field(DEFAULT_PORT, ge=0, le=65535, description="the port to listen on; 0 takes a free one")
+    grpc_port: int | None = Field(None, ge=0, le=65535, description="also serve gRPC, on this port")
+    tls_cert: Path | None = Field(None, description="serve TLS on both ports, with this chain of certificates in PEM")
+    tls_key: Path | None = Field(None, description="the key of --tls-cert, in PEM and with no password")
     device: Annotated[str, AfterValidator(parse_device)] = Field("auto", description="auto, cpu, cuda or cuda:N")
     workers: int = Field(1, ge=1, le=1024, description="server processes; more than one needs a Redis store")
     store: str = Field("memory", repr=False, description="where sessions live: memory, or redis://HOST:PORT/DB")
@@ -36,6 +40,7 @@ class Settings(BaseSettings):
     allow_code: bool = Field(False, description="let a model.toml name Python files, which are then run")
     idle_timeout: Seconds = Field(3600, gt=0, description="seconds without a step, after which a session expires")
     remember_expired: Seconds = Field(3600, description="seconds for which an expired session answers 410, not 404")
+    restart_sequences: bool = Field(False, description="let a second sequence_start begin afresh, as in Triton")
     max_sessions: Count = Field(200_000, description="live sessions, over all replicas of a store")
     replay_window: Count = Field(
         Limits.replay_window, description="steps in flight on a WebSocket whose retries are still answered"
@@ -52,6 +57,9 @@ class Settings(BaseSettings):
     max_queue: Count = Field(Limits.queue, description="steps that may wait, and likewise predictions")
     shutdown_timeout: Count = Field(20, description="seconds that accepted work gets after SIGTERM")
     api_keys: Annotated[tuple[SecretStr, ...], NoDecode] = Field((), description="comma-separated bearer keys")
+    key_history: Annotated[tuple[SecretStr, ...], NoDecode] = Field(
+        (), description="comma-separated lines of keys, each replacing the one before it, with spaces between"
+    )
     allowed_origins: Annotated[tuple[str, ...], NoDecode] = Field(
         (), description="comma-separated origins whose pages may call the server, or *"
     )
@@ -68,7 +76,7 @@ class Settings(BaseSettings):
     def _split_paths(cls, value: Any) -> Any:
         return [path for path in value.split(os.pathsep) if path] if isinstance(value, str) else value
 
-    @field_validator("api_keys", "allowed_origins", mode="before")
+    @field_validator("api_keys", "key_history", "allowed_origins", mode="before")
     @classmethod
     def _split_list(cls, value: Any) -> Any:
         if not isinstance(value, str):
@@ -105,6 +113,13 @@ class Settings(BaseSettings):
             raise ValueError("--workers above 1 needs --store redis://..., since workers share no memory")
         if self.state_dir is not None and self.store != "memory":
             raise ValueError("--state-dir is for the memory store; with a Redis --store, Redis keeps the sessions")
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise ValueError("--tls-cert and --tls-key go together")
+        if self.workers > 1 and self.grpc_port == 0:
+            raise ValueError("--workers above 1 share a --grpc-port, so it can't be 0")
+        lines = [line.get_secret_value().split() for line in self.key_history]
+        if any(len(line) < 2 for line in lines) or len(set(chain(*lines))) < sum(map(len, lines)):
+            raise ValueError(f"each line of {PREFIX}KEY_HISTORY must be like 'OLD NEW', and no key may come twice")
         if self.max_held_bytes is not None and self.max_held_bytes < 2 * self.max_body_bytes:
             raise ValueError(f"--max-held-bytes must be at least twice --max-body-bytes ({self.max_body_bytes})")
         return self

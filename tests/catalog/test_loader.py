@@ -91,7 +91,7 @@ def test_the_demo_gives_kerass_forecast_and_follows_its_model_toml(tmp_path):
         scaled = model.run({"readings": processor.scale("readings", DAY[None])} | model.zero_state(1))[0]
         return processor.unscale("forecast", scaled).item()
 
-    folder = shutil.copytree(ROOT / "models", tmp_path / "models")
+    folder = shutil.copytree(ROOT / "models", tmp_path / "models", ignore=shutil.ignore_patterns("opticks*"))
     catalog = start(folder, tmp_path)
     demo = catalog.current(None)
     assert (demo.name, demo.manifest.processing.window, catalog.problems()) == ("weather", 24, {})
@@ -106,7 +106,7 @@ def test_the_demo_gives_kerass_forecast_and_follows_its_model_toml(tmp_path):
 
 @pytest.fixture
 def demo(tmp_path):
-    return shutil.copytree(ROOT / "models", tmp_path / "demo")
+    return shutil.copytree(ROOT / "models", tmp_path / "demo", ignore=shutil.ignore_patterns("opticks*"))
 
 
 def test_a_model_toml_that_lost_its_settings_leaves_the_old_version_serving(demo, tmp_path):

@@ -64,7 +64,7 @@ def test_a_step_may_be_a_bare_frame(server, bundle):
     for number, (x, y) in enumerate(zip(X[0], Y[0], strict=True)):
         assert_close(stream.step(x).output, [y])
         assert_close(server.ok("POST", f"/sessions/{session}/steps", {"inputs": x.tolist()})["outputs"][OUTPUT], [y])
-        assert_close(infer(server, x[None], sequence_id=1, sequence_start=number == 0), [[y]])
+        assert_close(infer(server, x[None], sequence_id=1, sequence_start=number == 0), [y])
 
 
 def test_bare_frames_carry_the_state_that_the_caller_keeps(bundle):

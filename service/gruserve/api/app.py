@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -46,8 +47,18 @@ def load_catalog(settings: Settings) -> Catalog:
     return catalog
 
 
-def open_context(settings: Settings) -> Context:
-    return Context(settings, load_catalog(settings))
+def grpc_door_type() -> Any:
+    try:
+        from gruserve.api.grpc.server import GrpcDoor
+    except ModuleNotFoundError as error:
+        raise Refusal(
+            '--grpc-port needs the grpc extra; in a checkout of gruserve, run: pip install ".[grpc]"'
+        ) from error
+    return GrpcDoor
+
+
+def open_context(settings: Settings, metrics_folder: Path | None = None) -> Context:
+    return Context(settings, load_catalog(settings), metrics_folder=metrics_folder)
 
 
 def create_app(settings: Settings) -> FastAPI:
@@ -62,14 +73,20 @@ def app_of(context: Context, patience_s: float = 0) -> FastAPI:
     """patience_s: what steps in flight get as the lifespan ends. Our own server has waited for them by then."""
     settings = context.settings
     guard = Guard(settings)
+    if settings.grpc_port is not None:
+        context.grpc_door = grpc_door_type()(context, guard)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Any]]:
+        if door := context.grpc_door:
+            await door.start()
         context.start()
         try:
             yield {STATE_KEY: DirectRoutes(context, guard)}
         finally:
             try:
+                if door:
+                    await door.stop()
                 await context.close(patience_s)
             except Exception as error:
                 fatal.stop_server(f"sessions may not have been saved: {error}")

@@ -5,12 +5,15 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
+from pathlib import Path
+from typing import Any
 
 from starlette.requests import HTTPConnection
 
 from gruserve.api.binary import Plan
 from gruserve.api.bodies import Bodies
 from gruserve.api.metrics import Metrics
+from gruserve.api.worker_metrics import WorkerMetrics
 from gruserve.catalog.catalog import Catalog
 from gruserve.engine.batches import Batch
 from gruserve.engine.codec import Codec
@@ -38,15 +41,24 @@ def open_store(settings: Settings, clock: Callable[[], float]) -> Store:
 
 
 class Context:
-    def __init__(self, settings: Settings, catalog: Catalog, clock: Callable[[], float] = time.time) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        catalog: Catalog,
+        clock: Callable[[], float] = time.time,
+        metrics_folder: Path | None = None,
+    ) -> None:
+        """metrics_folder: where the workers of one server add up their metrics."""
         self.settings = settings
         self.catalog = catalog
         self.store = open_store(settings, clock)
         self.bodies = Bodies(settings)
-        self.metrics = Metrics(self.store, self.bodies.held, lambda: self.service.depth)
-        scheduler = SharedScheduler(self.metrics.batch_rows.observe)
+        self.metrics = Metrics(self.store, catalog, self.bodies.held, lambda: self.service.depth)
+        scheduler = SharedScheduler(self.metrics)
         self.service: Service = Service(Versions(catalog, settings.limits), self.store, scheduler)
         self.plans: dict[bytes, Plan] = {}
+        self.grpc_door: Any = None
+        self._workers = metrics_folder and WorkerMetrics(metrics_folder)
         self._stopping = asyncio.Event()
         self._sweeper: asyncio.Task[None] | None = None
 
@@ -59,12 +71,17 @@ class Context:
         """Around a prediction and the writing of its reply."""
         return self.bodies.held.building(sum([codec.reply_values(b.rows, b.rows * b.frames) for b in batches]))
 
+    def render_metrics(self) -> bytes:
+        own = self.metrics.render()
+        return self._workers.render(own) if self._workers else own
+
     async def close(self, patience_s: float) -> None:
         self._stopping.set()
         try:
             if self._sweeper is not None:
                 await self._sweeper
             await self.service.close(patience_s)
+            await self._hold_bundles()
         finally:
             await self.bodies.close()
             await asyncio.to_thread(self.catalog.close)
@@ -72,8 +89,17 @@ class Context:
     async def sweep(self) -> None:
         await self.bodies.sweep()
         self.plans.clear()
+        if self._workers:
+            self._workers.publish(self.metrics.render())
+        await self._hold_bundles()
         self.catalog.unload_unused(lambda model: self.store.pins(model.name, model.version))
         await self.store.sweep()
+
+    async def _hold_bundles(self) -> None:
+        """A session outlives its last use by the idle timeout, and only a version that is loaded can be used."""
+        renewed, self.service.versions.renewed = self.service.versions.renewed, set()
+        if due := self.catalog.leases_due(renewed):
+            await asyncio.to_thread(self.catalog.extend_leases, due, self.settings.idle_timeout)
 
     async def _keep_sweeping(self) -> None:
         last_problem = ""

@@ -27,8 +27,10 @@ OPEN_PREFIXES = (*HEALTH_PREFIXES, "/static/", "/docs/")
 class Guard:
     def __init__(self, settings: Settings) -> None:
         # Looking up a digest tells nothing of a key by its timing.
+        history = [[_digest(key.encode()) for key in each.get_secret_value().split()] for each in settings.key_history]
+        firsts = {digest: line[0] for line in history for digest in line}
         digests = [_digest(key.get_secret_value().encode()) for key in settings.api_keys]
-        self._owners = {digest: f"{digest[:16]}/" for digest in digests}
+        self._owners = {digest: f"{firsts.get(digest, digest)[:16]}/" for digest in digests}
         self._origins = settings.allowed_origins
         self._on_loopback = settings.host == "localhost" or settings.host.startswith("127.") or settings.host == "::1"
 
@@ -113,11 +115,16 @@ class GuardMiddleware:
 
     def _admit(self, scope: Scope) -> None:
         path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
-        if fatal.happened.is_set() and path.startswith(HEALTH_PREFIXES):
-            raise Overloaded("this server has a fault that only a restart cures; its log has the cause")
+        if path.startswith(HEALTH_PREFIXES):
+            require_health()
         if scope["type"] == "http" and (path in OPEN_PATHS or path.startswith(OPEN_PREFIXES)):
             return
         scope[OWNER] = self._guard.admit(by_name(scope["headers"]), scope.get("subprotocols", ()))
+
+
+def require_health() -> None:
+    if fatal.happened.is_set():
+        raise Overloaded("this server has a fault that only a restart cures; its log has the cause")
 
 
 def by_name(headers: Sequence[tuple[bytes, bytes]]) -> dict[str, str]:

@@ -44,7 +44,7 @@ def small_step_reply(reply: Reply) -> bytes:
 
 
 async def step_reply(reply: Reply, held: HeldBytes) -> list[bytes]:
-    async with held.building(_count((answer := reply.answer()).outputs)):
+    async with held.building(count_values((answer := reply.answer()).outputs)):
         return await encode_answer({"step": reply.step}, answer, reply.layout.codec)
 
 
@@ -52,14 +52,14 @@ async def encode_answer(head: dict[str, Any], answer: Answer, codec: Codec) -> l
     has_names = codec.has_labels or answer.top or answer.generated is not None
     large = (
         has_names
-        and _count([answer.outputs, answer.generated, *(indices for indices, _ in answer.top.values())])
+        and count_values([answer.outputs, answer.generated, *(indices for indices, _ in answer.top.values())])
         > VALUES_PER_PIECE
     )
     return await encode(head | (await asyncio.to_thread(codec.present, answer) if large else codec.present(answer)))
 
 
 async def labels_of(outputs: dict[str, Rows], codec: Codec) -> dict[str, Any]:
-    large = _count(outputs) > VALUES_PER_PIECE
+    large = count_values(outputs) > VALUES_PER_PIECE
     return await asyncio.to_thread(codec.labels, outputs) if large else codec.labels(outputs)
 
 
@@ -74,18 +74,18 @@ def _plain(value: Any) -> Any:
     return np.array(value, order="C")
 
 
-def _count(value: Any) -> int:
+def count_values(value: Any) -> int:
     if isinstance(value, np.ndarray):
         return value.size
     if isinstance(value, dict):
-        return sum(map(_count, value.values()))
+        return sum(map(count_values, value.values()))
     if isinstance(value, list) and value:
-        return sum(map(_count, value)) if isinstance(value[0], np.ndarray | list | dict) else len(value)
+        return sum(map(count_values, value)) if isinstance(value[0], np.ndarray | list | dict) else len(value)
     return 1
 
 
 def _pieces(value: Any) -> Iterator[bytes]:
-    count = _count(value)
+    count = count_values(value)
     if count <= VALUES_PER_PIECE:
         yield dumps(value)
     elif isinstance(value, dict):

@@ -22,7 +22,7 @@ class PredictRequest(Request):
 
     inputs: Inputs = None
     model: Name | None = None
-    version: Name | None = None
+    version: Name | int | None = None
     state: Tensors = None
     return_state: bool | None = None
     generate: Generation = None
@@ -33,7 +33,7 @@ class CreateRequest(Request):
     """`inputs` are those without a time axis. `window` is a number of frames; 0 or false ignores the model's own."""
 
     model: Name | None = None
-    version: Name | None = None
+    version: Name | int | None = None
     id: Name | None = None
     inputs: Inputs = None
     state: Tensors = None
@@ -118,6 +118,8 @@ class ModelReply(Struct):
     old_versions: list[str] | None = None
     warnings: list[str] | None = None
     error: str | None = None
+    number: int | None = None
+    numbers: list[int] | None = None
     default: bool = False
     generate: dict[str, Any] | None = None
 

@@ -1,13 +1,19 @@
 """Runs the app on uvicorn, in this process or in several."""
 
+import asyncio
 import gc
 import logging
 import os
 import signal
 import socket
+import ssl
 import sys
+import tempfile
 import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import uvicorn
@@ -15,7 +21,7 @@ from fastapi import FastAPI
 from uvicorn.supervisors import Multiprocess
 
 from gruserve import fatal
-from gruserve.api.app import app_of, load_catalog, open_context
+from gruserve.api.app import app_of, grpc_door_type, load_catalog, open_context
 from gruserve.api.logs import configure_logs
 from gruserve.api.uvicorn.http import DirectHttp
 from gruserve.api.uvicorn.websocket import DirectSocket
@@ -56,7 +62,13 @@ class Workers(Multiprocess):
 def serve(settings: Settings) -> None:
     configure_logs(settings)
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(FAILED if fatal.happened.is_set() else 0))
-    with _bind(settings.host, settings.port) as listener:
+    _check_tls(settings)
+    with _bind(settings.host, settings.port, "--port") as listener:
+        if settings.grpc_port is not None:
+            if settings.grpc_port == listener.getsockname()[1]:
+                raise Refusal("--grpc-port must differ from --port")
+            grpc_door_type()
+            _bind(settings.host, settings.grpc_port, "--grpc-port").close()
         if settings.workers == 1:
             config = uvicorn_config(settings, _start(settings))
             _announce(listener, settings)
@@ -68,7 +80,9 @@ def serve(settings: Settings) -> None:
             # Converts once for all workers, and refuses here what each of them would refuse.
             load_catalog(settings).close()
             _announce(listener, settings)
-            Workers(uvicorn_config(settings, partial(_start_worker, settings), factory=True), [listener]).run()
+            with tempfile.TemporaryDirectory(prefix="gruserve-metrics-") as folder:
+                start = partial(_start_worker, settings, Path(folder))
+                Workers(uvicorn_config(settings, start, factory=True), [listener]).run()
             if fatal.happened.is_set():
                 sys.exit(FAILED)
 
@@ -87,8 +101,10 @@ def _stop_if_fatal() -> None:
     signal.raise_signal(signal.SIGTERM)
 
 
-def _start(settings: Settings) -> FastAPI:
-    app = app_of(open_context(settings))
+def _start(settings: Settings, metrics_folder: Path | None = None) -> FastAPI:
+    app = app_of(context := open_context(settings, metrics_folder))
+    if context.grpc_door is not None:
+        app.router.lifespan_context = partial(_stopping_both, app.router.lifespan_context, context.grpc_door)
     # A full collection over everything imported would stall steps for tens of milliseconds.
     gc.collect()
     gc.freeze()
@@ -99,9 +115,33 @@ def _start(settings: Settings) -> FastAPI:
     return app
 
 
-def _start_worker(settings: Settings) -> FastAPI:
+@asynccontextmanager
+async def _stopping_both(lifespan: Any, grpc_door: Any, app: FastAPI) -> AsyncIterator[Any]:
+    """gRPC starts to stop at the signal, and not only once uvicorn has waited for its own connections."""
+
+    def handle(uvicorns: Any, number: int, frame: object) -> None:
+        uvicorns(number, frame)
+        loop.call_soon_threadsafe(grpc_door.stop)
+
+    loop = asyncio.get_running_loop()
+    async with lifespan(app) as state:
+        for number in EXIT_CODES:
+            signal.signal(number, partial(handle, signal.getsignal(number)))
+        yield state
+
+
+def _start_worker(settings: Settings, metrics_folder: Path) -> FastAPI:
     configure_logs(settings)
-    return _start(settings)
+    return _start(settings, metrics_folder)
+
+
+def _check_tls(settings: Settings) -> None:
+    try:
+        if settings.tls_cert is not None:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+    except OSError as error:
+        problem = f"--tls-cert {settings.tls_cert} and --tls-key {settings.tls_key} can't be used ({error})"
+        raise Refusal(f"{problem}; give a certificate and its key, both in PEM and with no password") from None
 
 
 def uvicorn_config(settings: Settings, app: Any, *, factory: bool = False) -> uvicorn.Config:
@@ -114,6 +154,8 @@ def uvicorn_config(settings: Settings, app: Any, *, factory: bool = False) -> uv
         ws_max_size=settings.max_body_bytes,
         ws_per_message_deflate=False,
         ws_ping_timeout=None,
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
         lifespan="on",
         log_config=None,
         access_log=False,
@@ -125,7 +167,7 @@ def uvicorn_config(settings: Settings, app: Any, *, factory: bool = False) -> uv
     )
 
 
-def _bind(host: str, port: int) -> socket.socket:
+def _bind(host: str, port: int, flag: str) -> socket.socket:
     """Before the models load, so that a port in use is refused at once. Listening starts after."""
     listener = None
     try:
@@ -138,13 +180,13 @@ def _bind(host: str, port: int) -> socket.socket:
     except (OSError, UnicodeError) as error:
         if listener is not None:
             listener.close()
-        raise Refusal(f"can't listen on {host}:{port} ({error}); choose another --host or --port") from None
+        raise Refusal(f"can't listen on {host}:{port} ({error}); choose another --host or {flag}") from None
     return listener
 
 
 def _announce(listener: socket.socket, settings: Settings) -> None:
     host, port = listener.getsockname()[:2]
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    url = f"{'https' if settings.tls_cert else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
     log.info("serving on %s", url, extra={"url": url})
     if not settings.api_keys and not host.startswith(("127.", "::1")):
         log.warning("whoever can reach %s may use it; set GRUSERVE_API_KEYS to require a key", url)

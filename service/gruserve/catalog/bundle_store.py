@@ -4,6 +4,7 @@
     .sources/DIGEST         which bundle was made from the files with this digest
     .served/NAME-VERSION    which bundle was served under the name with this digest
     .latest/DIGEST          which bundle was last served from the place with this digest
+    .leases/VERSION         until when sessions may need that version, as the file's time of modification
 
 Everything appears by one rename, so no reader sees half of it, and any number of servers may write at once.
 """
@@ -11,6 +12,8 @@ Everything appears by one rename, so no reader sees half of it, and any number o
 import contextlib
 import hashlib
 import logging
+import os
+import re
 import shutil
 import tempfile
 import time
@@ -24,10 +27,13 @@ import filelock
 import msgspec
 import platformdirs
 
+from gruserve.bundle import is_bundle
 from gruserve.checkpoints.discovery import BUNDLE_DIR_MARK, digest_of, files_under
 from gruserve.errors import Refusal
 
 STAGING = ".staging"
+LEASES = ".leases"
+BUNDLE_NAME = r"^[0-9a-f]+(-[0-9a-f]+)?\Z"
 ABANDONED_AFTER_S = 24 * 3600
 LOCK_PATIENCE_S = 120
 
@@ -36,7 +42,7 @@ log = logging.getLogger("gruserve.engine")
 
 class Target(msgspec.Struct, omit_defaults=True):
     format_version: Literal[1]
-    bundle: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]+(-[0-9a-f]+)?\Z")]
+    bundle: Annotated[str, msgspec.Meta(pattern=BUNDLE_NAME)]
     has_model_toml: bool = False
 
 
@@ -80,6 +86,10 @@ class BundleStore:
                 self.root = Path(tempfile.mkdtemp(prefix="gruserve-"))
                 weakref.finalize(self, shutil.rmtree, self.root, ignore_errors=True)
 
+    @staticmethod
+    def is_at(folder: Path) -> bool:
+        return (folder / BUNDLE_DIR_MARK).is_dir()
+
     @contextlib.contextmanager
     def staging(self) -> Iterator[Path]:
         """A free path, on the bundle store's file system, that is cleared afterwards."""
@@ -118,6 +128,47 @@ class BundleStore:
 
     def latest(self, place: str) -> Pointer:
         return Pointer(self, self.root / ".latest" / _digest_of_text(place))
+
+    def lease(self, version: str, seconds: float) -> None:
+        """Never shortens one."""
+        until = time.time() + seconds
+        if self._leased_until(version) < until:
+            (self.root / LEASES).mkdir(exist_ok=True)
+            with self.staging() as draft:
+                draft.touch()
+                os.utime(draft, (until, until))
+                draft.replace(self.root / LEASES / version)
+
+    def prune(self, grace_s: float, is_dry: bool) -> Iterator[tuple[str, str]]:
+        """Each bundle's name, and why it stays, or "". One that has never had a lease gets one of `grace_s`."""
+        for folder in sorted(self.root.iterdir()):
+            if not (is_bundle(folder) and re.fullmatch(BUNDLE_NAME, folder.name)):
+                continue
+            version = folder.name.partition("-")[0]
+            if not (self._leased_until(version) or is_dry):
+                self.lease(version, grace_s)
+            until = self._leased_until(version) or time.time() + grace_s
+            if folder in [Pointer(self, file).follow() for file in self.root.glob(".latest/*")]:
+                yield folder.name, "a model is served from it"
+            elif until > time.time():
+                yield (
+                    folder.name,
+                    f"sessions may need it until {time.strftime('%Y-%m-%d %H:%M', time.localtime(until))}",
+                )
+            else:
+                if not is_dry:
+                    with self.staging() as gone:
+                        folder.rename(gone)
+                yield folder.name, ""
+        for file in (*self.root.glob(".sources/*"), *self.root.glob(f"{BUNDLE_DIR_MARK}/*")) if not is_dry else ():
+            if Pointer(self, file).follow() is None:
+                file.unlink(missing_ok=True)
+
+    def _leased_until(self, version: str) -> float:
+        try:
+            return (self.root / LEASES / version).stat().st_mtime
+        except FileNotFoundError:
+            return 0
 
     def _tidy(self) -> None:
         """Proves that the bundle store can be written, and clears what killed servers left."""

@@ -1,24 +1,29 @@
 """The models that are served, by name, and the old versions that sessions still need."""
 
 import logging
+import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from gruserve.catalog.bundle_store import BundleStore
 from gruserve.catalog.converter import Converter
 from gruserve.catalog.loader import Loader
 from gruserve.catalog.sources import Scan, Source, check_paths, scan
+from gruserve.checkpoints.discovery import is_number
 from gruserve.engine.cpus import allowed_cpus
 from gruserve.engine.device import CPU, Device
 from gruserve.engine.memory import give_back
 from gruserve.engine.model import Model
-from gruserve.errors import Refusal, UnknownModel
+from gruserve.errors import Refusal, UnknownModel, VersionMismatch
 
 LINGER_S = 5.0
+LEASE_EVERY_S = 60.0
 FIRST_RETRY_S = 60.0
 MAX_CONVERSIONS = 4
 MAX_NAMES_SHOWN = 20
@@ -31,9 +36,13 @@ log = logging.getLogger("gruserve.engine")
 
 @dataclass(frozen=True)
 class Attempt:
-    """The last try at a name's files. A failure is tried again ever more rarely: its cause may lie outside them."""
+    """The last try at a name's files. A failure is tried again ever more rarely: its cause may lie outside them.
+
+    number: that of the folder which is being served, if the model has numbered ones.
+    """
 
     source: Source
+    number: int | None
     problem: str | None = None
     at_s: float = 0.0
     wait_s: float = 0.0
@@ -65,7 +74,11 @@ class Catalog:
         self._clock = clock
         self._cpus = max(1, allowed_cpus() // workers)
         self._converter = Converter(allow_code)
-        self._loader = Loader(BundleStore(bundle_dir), self._converter, device, self._cpus)
+        self._bundles = BundleStore(bundle_dir)
+        self._loader = Loader(self._bundles, self._converter, device, self._cpus)
+        # What each numbered folder that has been loaded gave. That is kept for its sessions when the folder goes.
+        self._numbered: dict[tuple[str, int], tuple[Source | None, str]] = {}
+        self._leased_at_s: dict[str, float] = {}
         self._current: dict[str, Model] = {}
         self._old: dict[tuple[str, str], OldVersion] = {}
         self._attempts: dict[str, Attempt] = {}
@@ -100,6 +113,7 @@ class Catalog:
         before, self._seen = self._seen, self._scan()
         for name in self._attempts.keys() - before.names - self._seen.names:
             self._withdraw(name)
+        self._forget_changed_numbers()
         now_s = self._clock()
         self._take(
             [
@@ -152,11 +166,52 @@ class Catalog:
         with self._fetch_lock:
             model = self.loaded(name, version)
             if model is None:
-                model = self._loader.load_version(name, version)
-                with self._tables_lock:
-                    self._old = self._old | {(name, version): OldVersion(model, self._clock())}
-                log.info("loaded version %s of model %r for those who need it", version, name, extra=_about(model))
+                model = self._keep_as_old(self._loader.load_version(name, version))
             return model
+
+    def numbers(self, name: str) -> list[int]:
+        """Those of its folders that can be asked for: up to the one that is current."""
+        attempt = self._attempts.get(name)
+        if attempt is None or attempt.number is None:
+            return []
+        return [number for number, _ in attempt.source.numbered if number <= attempt.number] or [attempt.number]
+
+    def number_of(self, name: str, version: str) -> str | None:
+        found = [number for (own, number), (_, digest) in self._numbered.items() if (own, digest) == (name, version)]
+        present = [number for number in self.numbers(name) if number in found] if len(found) > 1 else found
+        return str(max(present or found)) if found else None
+
+    def version_of(self, name: str, number: str) -> str | None:
+        return self._numbered.get((name, int(number) if is_number(number) else -1), (None, None))[1]
+
+    def loaded_number(self, name: str, number: int) -> Model | None:
+        source, version = self._numbered.get((name, number), (None, ""))
+        return self.loaded(name, version) if source else None
+
+    def fetch_number(self, name: str, number: int) -> Model:
+        """Blocks while it loads an older folder, which may have to be converted first."""
+        with self._fetch_lock:
+            if model := self.loaded_number(name, number):
+                return model
+            try:
+                model = self._loader.load(source := self._attempts[name].source.version(number), None, is_latest=False)
+            except (Refusal, KeyError) as error:
+                raise VersionMismatch(f"version {number} of model {name!r} can't be served: {error}") from error
+            with self._tables_lock:
+                self._numbered = self._numbered | {(name, number): (source, model.version)}
+            return self.loaded(name, model.version) or self._keep_as_old(model)
+
+    def leases_due(self, also: Set[str]) -> list[str]:
+        """Of these versions and those that are loaded."""
+        versions = {model.version for model in self._current.values()} | {version for _, version in self._old} | also
+        return [each for each in versions if self._clock() - self._leased_at_s.get(each, -math.inf) > LEASE_EVERY_S]
+
+    def extend_leases(self, versions: Sequence[str], seconds: float) -> None:
+        """So that `gruserve prune` leaves their bundles for so long after their last use."""
+        for version in versions:
+            self._leased_at_s[version] = self._clock()
+            with suppress(OSError):
+                self._bundles.lease(version, seconds + 2 * LEASE_EVERY_S)
 
     def models(self) -> list[Model]:
         return sorted(self._current.values(), key=lambda model: model.name)
@@ -196,19 +251,41 @@ class Catalog:
                     self.close()
                     raise
 
-    def _try(self, source: Source) -> None:
-        try:
-            model = self._loader.load(source, self._current.get(source.name))
-        except Exception as error:  # Whatever one model does, the others go on.
-            problem = str(error) if isinstance(error, Refusal) else f"loading {source.path} failed: {error!r}"
-            last = self._attempts.get(source.name)
-            wait_s = 2 * last.wait_s if last and last.source == source else FIRST_RETRY_S
-            attempt = Attempt(source, problem, self._clock(), wait_s)
-        else:
-            attempt = Attempt(source)
-            self._serve(model)
+    def _keep_as_old(self, model: Model) -> Model:
         with self._tables_lock:
-            self._attempts = self._attempts | {source.name: attempt}
+            self._old = self._old | {(model.name, model.version): OldVersion(model, self._clock())}
+        log.info("loaded version %s of model %r for those who need it", model.version, model.name, extra=_about(model))
+        return model
+
+    def _forget_changed_numbers(self) -> None:
+        for (name, number), (source, version) in self._numbered.items():
+            attempt = self._attempts.get(name)
+            if source and not (attempt and attempt.number == number) and source.version(number) != source:
+                with self._tables_lock:
+                    self._numbered = self._numbered | {(name, number): (None, version)}
+
+    def _try(self, source: Source) -> None:
+        """If the highest number fails, the next one that loads is served, as it would be after a restart."""
+        last, problem = self._attempts.get(source.name), None
+        number = last.number if last and source.numbered else None
+        for each in chain([source], (source.version(lower) for lower, _ in source.numbered[-2::-1])):
+            try:
+                model = self._loader.load(each, self._current.get(source.name))
+            except Exception as error:  # Whatever one model does, the others go on.
+                problem = problem or (
+                    str(error) if isinstance(error, Refusal) else f"loading {each.path} failed: {error!r}"
+                )
+                if self._closed.is_set() or each.number == number:
+                    break
+                continue
+            self._serve(model)
+            if (number := each.number) is not None:
+                with self._tables_lock:
+                    self._numbered = self._numbered | {(source.name, number): (each, model.version)}
+            break
+        wait_s = 2 * last.wait_s if last and last.source == source and last.problem else FIRST_RETRY_S
+        with self._tables_lock:
+            self._attempts = self._attempts | {source.name: Attempt(source, number, problem, self._clock(), wait_s)}
 
     def _serve(self, model: Model) -> None:
         if self._current.get(model.name) is model:
@@ -222,6 +299,7 @@ class Catalog:
             log.warning("model %r: %s", model.name, warning, extra=_about(model))
 
     def _withdraw(self, name: str) -> None:
+        self._loader.forget(self._attempts[name].source)
         with self._tables_lock:
             self._hold_as_old(name)
             self._current = {other: model for other, model in self._current.items() if other != name}

@@ -4,7 +4,7 @@ import logging
 import re
 import shutil
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from gruserve.catalog.bundle_store import BundleStore
@@ -26,10 +26,10 @@ class Loader:
         self._open: Callable[[str, Path], Model] = lambda name, folder: load_model(name, folder, device, cpus)
         self._had_model_toml: dict[str, bool] = {}
 
-    def load(self, source: Source, serving: Model | None) -> Model:
+    def load(self, source: Source, serving: Model | None, is_latest: bool = True) -> Model:
         """Gives back `serving` itself if the files' content is still what that was made from."""
         try:
-            return self._load_through_store(source, serving)
+            return self._load_through_store(source, serving, is_latest)
         except OSError as error:
             if not source.is_bundle:
                 raise Refusal(
@@ -64,11 +64,16 @@ class Loader:
         except Refusal:
             return None
 
+    def forget(self, source: Source) -> None:
+        """Its files have been removed."""
+        with suppress(OSError):
+            self._bundles.latest(self._place(source)).file.unlink()
+
     def _place(self, source: Source) -> str:
         """What only --allow-code could convert is not served without it."""
         return "\0".join([source.name, str(source.root), *["--allow-code"] * self._converter.allow_code])
 
-    def _load_through_store(self, source: Source, serving: Model | None) -> Model:
+    def _load_through_store(self, source: Source, serving: Model | None, is_latest: bool) -> Model:
         has_model_toml = not source.is_bundle and self._check_model_toml(source)
         base, salt = (source.path, "") if source.is_bundle else (source.path.parent, self._converter.identity)
         digest = digest_of(source.files, base, salt)
@@ -80,8 +85,9 @@ class Loader:
                 "which its sessions could not follow; serve it under another name, or restart"
             )
         self._bundles.served_as(source.name, model.version).point_to(model.folder)
-        self._bundles.latest(self._place(source)).point_to(model.folder, has_model_toml)
-        self._had_model_toml[self._place(source)] = has_model_toml
+        if is_latest:
+            self._bundles.latest(self._place(source)).point_to(model.folder, has_model_toml)
+            self._had_model_toml[self._place(source)] = has_model_toml
         return model
 
     def _check_model_toml(self, source: Source) -> bool:

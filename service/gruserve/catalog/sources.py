@@ -3,12 +3,12 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
 from gruserve.bundle import MANIFEST, ONNX_GRAPH, PROBES, SAVED_MODEL, is_bundle
-from gruserve.checkpoints.discovery import files_of, find_models, name_of
+from gruserve.checkpoints.discovery import files_of, find_models, home_of, name_of, numbered_in
 from gruserve.errors import Refusal
 from gruserve.processing.model_toml import processing_files
 
@@ -17,7 +17,10 @@ Stamp: TypeAlias = tuple[int, int, int, int] | None
 
 @dataclass(frozen=True)
 class Source:
-    """Two are equal only if none of the files was touched in between. `root` is the served path that it is under."""
+    """Two are equal only if none of the files was touched in between. `root` is the served path that it is under.
+
+    numbered: for a model with numbered folders, the checkpoint in each. `path` is one of them.
+    """
 
     name: str
     root: Path
@@ -25,9 +28,20 @@ class Source:
     is_bundle: bool
     files: tuple[Path, ...]
     stamps: tuple[Stamp, ...]
+    numbered: tuple[tuple[int, Path], ...] = ()
+
+    @property
+    def number(self) -> int | None:
+        return next((number for number, path in self.numbered if self.path in (path, path.parent)), None)
+
+    def version(self, number: int) -> "Source":
+        """That folder's files, as they are now."""
+        path = dict(self.numbered)[number]
+        bundle = next((folder for folder in (path, path.parent) if _has_bundle_parts(folder, False)), None)
+        return replace(_look_at(self.name, self.root, bundle or path, bundle is not None), numbered=self.numbered)
 
     def check_unchanged(self) -> None:
-        if _look_at(self.name, self.root, self.path, self.is_bundle) != self:
+        if _look_at(self.name, self.root, self.path, self.is_bundle).stamps != self.stamps:
             raise Refusal(f"{self.path} changed while it was being read; let the copy finish")
 
 
@@ -66,7 +80,7 @@ def scan(roots: Sequence[Path], serving: Mapping[str, Source]) -> Scan:
     for name, last in serving.items():
         # Its file may have been overwritten with something that no longer looks like a model.
         if name not in sources and name not in problems and _is_there(last.path):
-            sources[name] = _look_at(name, last.root, last.path, last.is_bundle)
+            sources[name] = replace(_look_at(name, last.root, last.path, last.is_bundle), numbered=last.numbered)
     return Scan(sources, problems)
 
 
@@ -91,12 +105,18 @@ def _sources_under(root: Path, known_bundles: set[Path]) -> Iterator[Source]:
         yield _look_at(name_of(root), root, root, True)
         return
     for name, path in _find(root).items():
+        home = home_of(path)
+        numbered = tuple(numbered_in(home).items()) if home and home.is_relative_to(root) else ()
+        # Numbered folders beside other models, right in a served folder, are models of their own.
+        if not numbered or path != numbered[-1][1] or (home == root and name != name_of(root)):
+            numbered = ()
         if in_bundle(path):
-            yield _look_at(name, root, path, True)
+            source = _look_at(name, root, path, True)
         elif in_bundle(path.parent):
-            yield _look_at(name_of(path.parent), root, path.parent, True)
+            source = _look_at(name if numbered else name_of(path.parent), root, path.parent, True)
         else:
-            yield _look_at(name, root, path, False)
+            source = _look_at(name, root, path, False)
+        yield replace(source, numbered=numbered)
 
 
 def _find(root: Path) -> dict[str, Path]:

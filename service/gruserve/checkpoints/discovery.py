@@ -12,6 +12,8 @@ from gruserve.checkpoints.content import CHECKPOINTS, SAVED_MODEL_FILES, Kind, i
 from gruserve.errors import Refusal
 
 MAX_DEPTH = 3
+TRITON_CONFIG = "config.pbtxt"
+MLFLOW_FILE = "MLmodel"
 # What servers write is never a model, wherever it lies. Every bundle directory holds this folder.
 BUNDLE_DIR_MARK = ".served"
 STATE_FILE_PREFIX = "sessions.sqlite"
@@ -30,6 +32,10 @@ def find_models(path: Path) -> dict[str, Path]:
         raise Refusal(f"{path} does not exist; give a checkpoint, a bundle or a folder of them")
     if is_bundle(path) or _kind(path) is not Kind.FOLDER or _latest_tf_checkpoint(path) or _is_half_a_saved_model(path):
         return {name_of(path): path}
+    if whole := _mlflow_checkpoint(path):
+        return {name_of(path): whole}
+    if (numbered := numbered_in(path)) and is_one_model(path):
+        return {name_of(path): numbered[max(numbered)]}
     named: defaultdict[str, list[Path]] = defaultdict(list)
     for name, checkpoint in _models_in(path, MAX_DEPTH):
         named[name].append(checkpoint)
@@ -39,6 +45,32 @@ def find_models(path: Path) -> dict[str, Path]:
         for name, rivals in sorted(named.items())
         for checkpoint in rivals
     }
+
+
+def is_number(name: str) -> bool:
+    return name.isascii() and name.isdecimal() and len(name) < 20
+
+
+def numbered_in(folder: Path) -> dict[int, Path]:
+    """The versions of a model, as Triton and TF Serving lay them out. A folder of several stands for itself."""
+    found = {}
+    for entry in _entries(folder):
+        if is_number(entry.name) and entry.is_dir():
+            inside = [checkpoint for _, checkpoint in _as_one(entry) or _models_in(entry, MAX_DEPTH - 1)]
+            if originals := _originals(inside):
+                found[int(entry.name)] = originals[0] if len(originals) == 1 else entry
+    return dict(sorted(found.items()))
+
+
+def is_one_model(home: Path) -> bool:
+    """Whether a folder with numbered ones holds no other model."""
+    return (home / TRITON_CONFIG).exists() or not _models_in(home, MAX_DEPTH, with_numbered=False)
+
+
+def home_of(checkpoint: Path) -> Path | None:
+    """The folder of the model, if the checkpoint lies in one of its numbered ones."""
+    places = [checkpoint, *checkpoint.parents][: MAX_DEPTH + 1]
+    return next((place.parent for place in places if is_number(place.name) and place.is_dir()), None)
 
 
 def name_of(checkpoint: Path) -> str:
@@ -51,7 +83,7 @@ def checkpoints_in(folder: Path) -> list[Path]:
     """The checkpoints that `folder` stands for: itself if it is one, else those that it holds."""
     if _kind(folder) is not Kind.FOLDER:
         return [folder]
-    if latest := _latest_tf_checkpoint(folder):
+    if latest := _latest_tf_checkpoint(folder) or _mlflow_checkpoint(folder):
         return [latest]
     return _originals([checkpoint for _, checkpoint in _models_in(folder, MAX_DEPTH)])
 
@@ -97,21 +129,41 @@ def tf_prefix(checkpoint: Path) -> Path:
     return checkpoint.with_name(_TF_COMPANION.sub("", checkpoint.name).removesuffix(".index"))
 
 
-def _models_in(folder: Path, depth: int) -> list[tuple[str, Path]]:
+def _models_in(folder: Path, depth: int, with_numbered: bool = True) -> list[tuple[str, Path]]:
     found: list[tuple[str, Path]] = []
     for entry in _entries(folder):
         if not entry.is_dir():
             if _is_model_file(entry):
                 found.append((name_of(entry), entry))
-        elif is_bundle(entry) or _kind(entry) is not Kind.FOLDER or _is_half_a_saved_model(entry):
-            found.append((entry.name, entry))
-        elif latest := _latest_tf_checkpoint(entry):
-            found.append((entry.name, latest))
+        elif is_number(entry.name) and not with_numbered:
+            continue
+        elif whole := _as_one(entry):
+            found += whole
+        elif depth > 1 and (numbered := numbered_in(entry)):
+            found += [(entry.name, numbered[max(numbered)]), *_models_in(entry, depth - 1, with_numbered=False)]
         elif depth > 1:
             inner = _models_in(entry, depth - 1)
             originals = _originals([checkpoint for _, checkpoint in inner])
             found.extend([(entry.name, originals[0])] if len(originals) == 1 else inner)
     return found
+
+
+def _as_one(folder: Path) -> list[tuple[str, Path]]:
+    """Nothing, unless the folder as a whole is one model."""
+    if is_bundle(folder) or _kind(folder) is not Kind.FOLDER or _is_half_a_saved_model(folder):
+        return [(folder.name, folder)]
+    inside = _latest_tf_checkpoint(folder) or _mlflow_checkpoint(folder)
+    return [(folder.name, inside)] if inside else []
+
+
+def _mlflow_checkpoint(folder: Path) -> Path | None:
+    """Where MLflow's Keras, TensorFlow, PyTorch and ONNX flavours put theirs. Other files there are no models."""
+    if not os.path.isfile(folder / MLFLOW_FILE):  # noqa: PTH113 (Path.is_file raises if the folder can't be read)
+        return None
+    places = [*_entries(folder / "data"), *(folder / name for name in ("model.onnx", "tf2model", "tfmodel"))]
+    return next(
+        (each for each in places if each.exists() and (_kind(each) in CHECKPOINTS or _is_model_file(each))), None
+    )
 
 
 def _originals(rivals: list[Path]) -> list[Path]:

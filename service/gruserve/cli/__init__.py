@@ -13,6 +13,7 @@ COMMANDS = {
     "inspect": "describe a checkpoint or a bundle",
     "check": "check models on this machine's GPU and CPU, and time them",
     "predict": "score a CSV file, with no server",
+    "prune": "remove the kept bundles that no model and no session needs",
 }
 INTERRUPTED = 130
 

@@ -7,7 +7,8 @@ from gruserve.settings import ENVIRONMENT_ONLY, PREFIX, Settings, flag_of, read_
 METAVARS = {
     "host": "ADDRESS", "device": "DEVICE", "store": "STORE", "state_dir": "DIR", "bundle_dir": "DIR",
     "idle_timeout": "SECONDS", "remember_expired": "SECONDS", "shutdown_timeout": "SECONDS",
-    "allowed_origins": "ORIGINS", "log_level": "LEVEL", "log_format": "FORMAT",
+    "allowed_origins": "ORIGINS", "log_level": "LEVEL", "log_format": "FORMAT", "tls_cert": "FILE",
+    "tls_key": "FILE",
 }  # fmt: skip
 
 

@@ -71,7 +71,7 @@ class AsyncClient:
         inputs: Any,
         *,
         model: str | None = None,
-        version: str | None = None,
+        version: str | int | None = None,
         state: State | None = None,
         return_state: bool = False,
         generate: Mapping[str, Any] | None = None,
@@ -95,7 +95,7 @@ class AsyncClient:
         model: str | None = None,
         *,
         id: str | None = None,
-        version: str | None = None,
+        version: str | int | None = None,
         inputs: Any = None,
         state: State | None = None,
         window: int | None = None,
@@ -270,7 +270,7 @@ def _session_path(id: str) -> str:
     return f"/sessions/{quote(id, safe='')}"
 
 
-def _pinned(version: str | None, state: State | None) -> dict[str, Any]:
+def _pinned(version: str | int | None, state: State | None) -> dict[str, Any]:
     if state is None:
         return {"version": version}
     if version not in (None, state.version):

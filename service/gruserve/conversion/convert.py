@@ -171,7 +171,7 @@ def write_bundle(
         runtime=program.runtime,
         cuda_graph=(folder / CUDA_GRAPH).exists(),
         processing=processing,
-        warnings=tuple(dict.fromkeys(imported.warnings + hint + blank)),
+        warnings=tuple(dict.fromkeys(imported.warnings + hint + blank + toml.warnings)),
     )
     write_manifest(folder, manifest)
     return manifest, verified.checks

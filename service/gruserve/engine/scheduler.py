@@ -27,6 +27,16 @@ PASSES_BEFORE_A_TURN = 4
 MAX_DELAYS = 8
 
 
+class Observer:
+    """Is told what each model does."""
+
+    def ran(self, model: str, rows: int) -> None:
+        pass
+
+    def answered(self, model: str, kind: str, error: Exception | None, count: int, seconds: float) -> None:
+        """kind: "step" or "prediction". Steps that end together are all given the time of the first."""
+
+
 @dataclass(slots=True)
 class Job:
     model: Model
@@ -37,11 +47,11 @@ class Job:
 class Lane:
     """Queues of jobs that may share a run, served in turn, and one thread for the runs that aren't quick."""
 
-    def __init__(self, name: str, batch_s: float, observe_rows: Callable[[int], None]) -> None:
+    def __init__(self, name: str, batch_s: float, observer: Observer) -> None:
         self.batch_s = batch_s
         self._queues: dict[Hashable, deque[Job]] = {}
         self._thread = ThreadPoolExecutor(1, f"gruserve-{name}")
-        self._observe_rows = observe_rows
+        self._observer = observer
         self._turn_due = False
         self._added = 0
         # The model and the frames of the run that has the thread.
@@ -77,7 +87,7 @@ class Lane:
         spent_s = 0.0
         while self._queues and self.running is None and spent_s < QUICK_S:
             jobs, rows, seconds = self._choose()
-            self._observe_rows(rows)
+            self._observer.ran(jobs[0].model.name, rows)
             run = partial(batches.run_together, jobs[0].model, [job.batch for job in jobs])
             if seconds <= QUICK_S:
                 _record(jobs, run())
@@ -113,6 +123,8 @@ class Lane:
 class Scheduler:
     """Does all work at once, in the caller's thread: for a caller who has no event loop, and shares with no one."""
 
+    observer = Observer()
+
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         complete(work)
 
@@ -137,10 +149,10 @@ class Scheduler:
 class SharedScheduler(Scheduler):
     """Steps, predictions and long work each have a thread of their own, so that none waits behind another kind."""
 
-    def __init__(self, observe_rows: Callable[[int], None]) -> None:
-        self._observe_rows = observe_rows
-        self._steps = Lane("steps", STEPS_BATCH_S, observe_rows)
-        self._predictions = Lane("predictions", PREDICTIONS_BATCH_S, observe_rows)
+    def __init__(self, observer: Observer) -> None:
+        self.observer = observer
+        self._steps = Lane("steps", STEPS_BATCH_S, observer)
+        self._predictions = Lane("predictions", PREDICTIONS_BATCH_S, observer)
         self._long_thread = ThreadPoolExecutor(1, "gruserve-long")
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -148,7 +160,7 @@ class SharedScheduler(Scheduler):
         self._tasks.add(asyncio.create_task(self._then_forget(work)))
 
     def run_now(self, model: Model, batch: Batch) -> Result:
-        self._observe_rows(batch.rows)
+        self.observer.ran(model.name, batch.rows)
         return batches.run(model, batch)
 
     def runs_steps_like(self, model: Model, frames: int) -> bool:
@@ -184,7 +196,7 @@ class SharedScheduler(Scheduler):
             self._tasks.discard(asyncio.current_task())
 
     async def _run_long(self, model: Model, batch: Batch) -> Result:
-        self._observe_rows(batch.rows)
+        self.observer.ran(model.name, batch.rows)
         loop = asyncio.get_running_loop()
         slices = batches.run_in_slices(model, batch)
         while (result := await loop.run_in_executor(self._long_thread, batches.next_slice, slices)) is None:

@@ -6,7 +6,7 @@ import os
 import re
 import tomllib
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
@@ -16,7 +16,9 @@ from msgspec import Meta, Struct
 
 from gruserve.arguments import window_length
 from gruserve.bundle.processing import Generate, Length, Side
+from gruserve.checkpoints.discovery import MLFLOW_FILE, TRITON_CONFIG, home_of, is_one_model
 from gruserve.errors import BadInput, Refusal
+from gruserve.processing.triton_config import read_config
 
 FILE_NAME = "model.toml"
 MAX_BYTES = 256 * 2**20
@@ -115,6 +117,7 @@ class ModelToml:
     title: str = ""
     generate: Generate | None = None
     default: bool = False
+    warnings: tuple[str, ...] = ()
 
     def mistake(self, key: str, problem: str) -> Refusal:
         return Refusal(f"{self.title or self.path}: {key}: {problem}")
@@ -137,7 +140,25 @@ class ModelToml:
 
 
 def read_model_toml(checkpoint: Path, *, allow_code: bool = False) -> ModelToml:
-    """Gives an empty one for a checkpoint that has none."""
+    """Gives an empty one for a checkpoint that has none. Pairs of state may come from Triton's file instead."""
+    toml = _own_model_toml(checkpoint, allow_code)
+    if (config := _triton_config(checkpoint)) is None or not config.exists():
+        return toml
+    try:
+        pairs, warnings = read_config(config, decode_text(_read_bytes(config)))
+    except (OSError, ValueError) as error:
+        raise Refusal(f"{config} can't be read ({error}); mend it, or remove it") from error
+    return replace(
+        toml, convert=msgspec.structs.replace(toml.convert, state=toml.convert.state or pairs), warnings=warnings
+    )
+
+
+def _triton_config(checkpoint: Path) -> Path | None:
+    home = home_of(checkpoint.absolute())
+    return home and home / TRITON_CONFIG
+
+
+def _own_model_toml(checkpoint: Path, allow_code: bool) -> ModelToml:
     for path in _candidates(checkpoint):
         toml, parsed = ModelToml(path), _parse(path)
         document = _table(toml, "", parsed, _Document)
@@ -159,7 +180,7 @@ def from_document(toml: ModelToml, parsed: dict[str, Any], allow_code: bool = Fa
 
 def processing_files(checkpoint: Path) -> list[Path]:
     """The files beside a checkpoint that decide its answers, whether or not they exist yet. Never raises."""
-    files: list[Path] = []
+    files = list(filter(None, [_triton_config(checkpoint)]))
     with suppress(Refusal, OSError, RecursionError):
         for path in _candidates(checkpoint):
             files.append(path)
@@ -195,6 +216,11 @@ def _candidates(checkpoint: Path) -> list[Path]:
     # A folder that only holds a checkpoint is a model of its own: its parent's file is about other models.
     if not checkpoint.is_dir() or any((checkpoint / part).exists() for part in _OWN_PARTS):
         paths.append(checkpoint.parent / FILE_NAME)
+    if (checkpoint.parent.parent / MLFLOW_FILE).exists():
+        paths.append(checkpoint.parent.parent / FILE_NAME)
+    # One beside the numbered folders is for all of them.
+    if (home := home_of(checkpoint)) and (home / FILE_NAME).exists() and is_one_model(home):
+        paths.append(home / FILE_NAME)
     # A link whose file is gone must not pass for the absence of one.
     return [path for path in dict.fromkeys(paths) if path.is_file() or (path.is_symlink() and not path.exists())]
 

@@ -83,6 +83,13 @@ class Layout:
         read: tuple[Packing, bytes] = inputs(self, session) if callable(inputs) else self.read_values(inputs)
         return read
 
+    def read_arrays(self, arrays: Mapping[str, Array]) -> tuple[Packing, bytes]:
+        """As `read_values`, but arrays that are just what a binary message would hold are taken for one."""
+        packing = self.raw_sizes.get(sum([array.nbytes for array in arrays.values()]))
+        if packing is None or [(name, x.dtype, x.shape) for name, x in arrays.items()] != packing.fields:
+            return self.read_values(arrays)
+        return packing, b"".join([array.tobytes() for array in arrays.values()])
+
     def read_values(self, inputs: Any) -> tuple[Packing, bytes]:
         hint = "; inputs without a time axis come once, at creation" if self.given.tensors else ""
         values = self.codec.with_frames(self.codec.by_name("input", self.inputs.tensors, inputs, hint), batched=False)

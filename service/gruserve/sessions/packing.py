@@ -39,7 +39,8 @@ class Packing:
         counts = [shape[axis] for shape, axis in zip(self.shapes, frames_axes, strict=True) if axis is not None]
         self.frames = counts[0] if counts else 0
         self.most_frames = max(counts, default=1)
-        self._record = np.dtype([(t.name, t.dtype, shape) for t, shape in zip(tensors, self.shapes, strict=True)])
+        self.fields = [(t.name, np.dtype(t.dtype), shape) for t, shape in zip(tensors, self.shapes, strict=True)]
+        self._record = np.dtype(self.fields)
         self.size = self._record.itemsize
         self._whole = np.dtype((np.void, self.size))
         self._fields = [(t.name, t.batch_axis) for t in tensors]

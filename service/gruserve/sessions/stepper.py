@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from functools import reduce
 from itertools import count, repeat
 from operator import iadd
+from time import perf_counter
 from typing import Any
 
 from gruserve.arguments import UNNUMBERED, Extras
@@ -64,7 +65,7 @@ class Stepper:
         if self.depth + (size := len(keys)) > self._max_depth:
             raise self._no_room()
         self.depth += size
-        message = Message(done, pipelined, final, [None] * size, size, extras)
+        message = Message(done, pipelined, final, [None] * size, size, extras, perf_counter())
         self._queue(keys, numbers, inputs, (message,) * size, range(size))
 
     @asynccontextmanager
@@ -226,7 +227,7 @@ class Stepper:
                 else:
                     retries.append(groups[alike][0].pick([index]))
             except Exception as error:
-                self._fail(steps.pick([index]), error)
+                self._fail(steps.pick([index]), error, getattr(session, "model", ""))
         for retry in retries:
             self._replay(retry)
         return [turn.pick(members) for turn, members in groups.values() if members]
@@ -242,15 +243,15 @@ class Stepper:
             [step] = step.prepared()
             reply = replay(step.sessions[0], step.layout, step.steps.numbers[0], step.digests[0])
         except Exception as error:
-            self._fail(step.steps, error)
+            self._fail(step.steps, error, step.model.name)
         else:
-            self._finish(step.steps, [reply])
+            self._finish(step.steps, [reply], step.model.name)
 
     async def _fetch_version(self, step: Steps, session: Session) -> None:
         try:
             await self._versions.fetch(session.model, session.version)
         except Exception as error:
-            self._fail(step, error)
+            self._fail(step, error, session.model)
         else:
             self._again(step)
 
@@ -275,7 +276,7 @@ class Stepper:
         every = range(len(group.sessions))
         if middle := len(every) // 2:
             return [group.pick(every[:middle]), group.pick(every[middle:])]
-        self._fail(group.steps, error)
+        self._fail(group.steps, error, group.model.name)
         return []
 
     async def _commit(self, groups: Sequence[Group]) -> None:
@@ -288,26 +289,29 @@ class Stepper:
             lost = await self._store.commit(keys, sessions)
         except Exception as error:
             for group in groups:
-                self._fail(group.steps, error)
+                self._fail(group.steps, error, group.model.name)
             return
         for group in groups:
             if not lost:
-                self._finish(group.steps, group.replies)
+                self._finish(group.steps, group.replies, group.model.name)
                 continue
             for index, reply in enumerate(group.replies):
                 if (step := group.steps.pick([index])).keys[0] in lost:
                     step.messages[0].values -= group.layout.reply_values(group.packing)
                     self._again(step)
                 else:
-                    self._finish(step, [reply])
+                    self._finish(step, [reply], group.model.name)
 
-    def _fail(self, steps: Steps, error: Exception) -> None:
+    def _fail(self, steps: Steps, error: Exception, model: str = "") -> None:
         if isinstance(error, GruserveError):
             # A traceback leads back to the steps, and that cycle would hold their bodies until the next collection.
             error.__traceback__ = error.__context__ = error.__cause__ = None
-        self._finish(steps, repeat(error))
+        self._finish(steps, repeat(error), model, error)
 
-    def _finish(self, steps: Steps, outcomes: Iterable[Outcome]) -> None:
+    def _finish(self, steps: Steps, outcomes: Iterable[Outcome], model: str, error: Exception | None = None) -> None:
+        if model:
+            seconds = perf_counter() - steps.messages[0].start_s
+            self._scheduler.observer.answered(model, "step", error, len(steps.keys), seconds)
         self.depth -= len(steps.keys)
         self._release(steps.keys)
         for message, place, outcome in zip(steps.messages, steps.places, outcomes):
@@ -316,7 +320,7 @@ class Stepper:
             if not message.left:
                 try:
                     message.done(message.outcomes)
-                except Exception as error:
+                except Exception as fault:
                     # Its reply could not be written. Its caller must still hear something, and the others go on.
-                    message.outcomes = [error] * len(message.outcomes)
+                    message.outcomes = [fault] * len(message.outcomes)
                     asyncio.get_running_loop().call_soon(message.done, message.outcomes)

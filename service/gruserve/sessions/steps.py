@@ -63,7 +63,8 @@ class Message(msgspec.Struct):
     final: bool
     outcomes: list[Any]
     left: int
-    extras: Extras | None = None
+    extras: Extras | None
+    start_s: float
     values: int = 0
 
 

@@ -2,10 +2,12 @@
 
 import asyncio
 import re
+from contextlib import nullcontext
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 from gruserve.arguments import window_of
+from gruserve.checkpoints.discovery import is_number
 from gruserve.engine.codec import Codec
 from gruserve.engine.limits import Limits
 from gruserve.engine.model import Model
@@ -26,22 +28,39 @@ class Models(Protocol):
 
     def fetch(self, name: str, version: str) -> Model: ...
 
+    def numbers(self, name: str) -> list[int]: ...
+
+    def loaded_number(self, name: str, number: int) -> Model | None: ...
+
+    def fetch_number(self, name: str, number: int) -> Model: ...
+
 
 class Versions:
+    """renewed: the versions whose sessions have had their idle time renewed with no step, until someone takes them."""
+
     def __init__(self, models: Models, limits: Limits) -> None:
         self.loaded = models.loaded
         self.limits = limits
+        self.renewed: set[str] = set()
         self._models = models
         self._codecs: WeakKeyDictionary[Model, Codec] = WeakKeyDictionary()
         self._layouts: WeakKeyDictionary[Model, dict[int, Layout]] = WeakKeyDictionary()
         self._fetching = asyncio.Lock()
 
-    async def choose(self, name: str | None, version: str | None) -> Model:
+    async def choose(self, name: str | None, version: str | int | None) -> Model:
+        """version: a digest, or the number of one of the model's folders."""
         model = self._models.current(name)
         if version is None or version == model.version:
             return model
+        version = str(version)
+        numbers = self._models.numbers(model.name)
+        if is_number(version) and (number := int(version)) in numbers:
+            found = self._models.loaded_number(model.name, number)
+            async with self._fetching if found is None else nullcontext():
+                return found or await asyncio.to_thread(self._models.fetch_number, model.name, number)
         if not VERSION.fullmatch(version):
-            raise VersionMismatch(f"model {model.name!r} has no version {version[:100]!r}; it is at {model.version}")
+            has = f"it has {', '.join(map(str, numbers[-20:]))}" if numbers else f"it is at {model.version}"
+            raise VersionMismatch(f"model {model.name!r} has no version {version[:100]!r}; {has}")
         return await self.fetch(model.name, version)
 
     async def fetch(self, name: str, version: str) -> Model:

@@ -5,13 +5,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-from starlette.requests import Request
-
 from gruserve.api.compat.oip_wire import InferRequest, check_outputs
-from gruserve.api.compat.versions import named_model, wanted_version
-from gruserve.api.context import context_of
-from gruserve.api.guard import OWNER
+from gruserve.api.compat.versions import Call
 from gruserve.arguments import ID_PATTERN, UNNUMBERED
 from gruserve.bundle import Array, Manifest
 from gruserve.errors import BadInput, GruserveError, SessionExists, SessionExpired, UnknownSession, VersionMismatch
@@ -19,30 +14,40 @@ from gruserve.sessions.layout import Layout
 from gruserve.sessions.packing import Packing
 from gruserve.sessions.record import Session
 
+_is_id = re.compile(ID_PATTERN).fullmatch
+
 
 def session_id_of(model: str, sequence_id: int | str) -> str:
     """Each model has sequences of its own. Where it can, the id stays readable for use with /sessions."""
     readable = f"v2:{model}:{sequence_id}"
-    if ":" not in model and re.fullmatch(ID_PATTERN, readable):
+    if ":" not in model and _is_id(readable):
         return readable
     return "v2:" + hashlib.sha256(repr((model, str(sequence_id))).encode()).hexdigest()
 
 
 class SequenceStep:
-    def __init__(self, request: Request, infer: InferRequest, arrays: dict[str, Array]) -> None:
-        self._request, self._infer, self._arrays = request, infer, arrays
-        self._service, self._parameters = context_of(request).service, infer.parameters
-        self._key = request.scope[OWNER] + session_id_of(request.path_params["name"], infer.parameters.sequence_id)
-        self._title = f"sequence {infer.parameters.sequence_id!r:.100}"
+    def __init__(self, call: Call, infer: InferRequest, arrays: dict[str, Array]) -> None:
+        self._call, self._infer, self._arrays = call, infer, arrays
+        self._service, self._parameters = call.context.service, infer.parameters
+        self._key = call.owner + session_id_of(call.name, infer.parameters.sequence_id)
         self._final = infer.parameters.sequence_end and infer.parameters.step is not None and bool(arrays)
+        self._version = call.wanted
+
+    @property
+    def _title(self) -> str:
+        return f"sequence {self._parameters.sequence_id!r:.100}"
 
     async def apply(self) -> tuple[Manifest, dict[str, Array], int | None]:
         """The model that answered, its outputs with a batch axis of one row, and the step's number."""
+        if self._version is not None and self._version.isdecimal():
+            # Its sessions keep to a number even when its folder has gone.
+            known = self._call.context.catalog.version_of(self._call.name, self._version)
+            self._version = known or (await self._call.model()).version
         created = self._parameters.sequence_start and await self._start()
         try:
             answer = await self._step()
         except UnknownSession:
-            await named_model(self._request)
+            await self._call.model()
             raise UnknownSession(f"{self._title} has not started, or has ended; send sequence_start") from None
         except SessionExpired:
             raise SessionExpired(f"{self._title} expired while it was idle; send sequence_start") from None
@@ -59,15 +64,20 @@ class SequenceStep:
         return answer
 
     async def _start(self) -> bool:
-        model = await named_model(self._request)
+        model = await self._call.model()
         layout = self._service.versions.layout(model, self._parameters.window)
+        start = layout.read_start(self._inputs(layout)[0])
+        if self._call.context.settings.restart_sequences and self._parameters.step != 0:
+            with suppress(UnknownSession, SessionExpired):
+                await self._service.delete(self._key)
         try:
-            await self._service.open(self._key, model, layout, *layout.read_start(self._inputs(layout)[0]))
+            await self._service.open(self._key, model, layout, *start)
         except SessionExists:
             if self._parameters.step == 0:
                 return False
             problem = f"{self._title} has started already, and a second start would lose its state"
-            raise SessionExists(f"{problem}; end it with sequence_end, or choose another sequence_id") from None
+            way_out = "end it with sequence_end, choose another sequence_id, or serve with --restart-sequences"
+            raise SessionExists(f"{problem}; {way_out}") from None
         return True
 
     async def _step(self) -> tuple[Manifest, dict[str, Array], int | None]:
@@ -77,15 +87,19 @@ class SequenceStep:
         number = UNNUMBERED if self._parameters.step is None else self._parameters.step
         reply = await self._service.step(self._key, self._read, number, final=self._final)
         manifest, outputs = reply.layout.codec.manifest, reply.arrays()
-        for tensor in manifest.signature.outputs:
-            if outputs and tensor.batch_axis is not None:
-                outputs[tensor.name] = np.expand_dims(outputs[tensor.name], tensor.batch_axis)
+        arrays, timed = self._arrays, [t for t in manifest.signature.inputs if t.time_axis in t.added_axes]
+        is_one_call = timed and all(arrays[tensor.name].ndim < len(tensor.shape) for tensor in timed)
+        for tensor in manifest.signature.outputs if outputs else ():
+            if (axis := tensor.batch_axis) is not None:
+                outputs[tensor.name] = outputs[tensor.name][(slice(None),) * axis + (None, ...)]
+            if is_one_call and tensor.time_axis in tensor.added_axes:
+                outputs[tensor.name] = outputs[tensor.name].squeeze(tensor.time_axis)
         return manifest, outputs, reply.step
 
     def _check(self, session: Session) -> None:
-        if session.model != self._request.path_params["name"]:
+        if session.model != self._call.name:
             raise SessionExists(f"the session of {self._title} belongs to another model; choose another sequence_id")
-        if wanted_version(self._request) not in (None, session.version):
+        if self._version not in (None, session.version):
             raise VersionMismatch(f"{self._title} runs on version {session.version}; name that one, or none")
 
     def _read(self, layout: Layout, session: Session) -> tuple[Packing, bytes]:
@@ -94,7 +108,7 @@ class SequenceStep:
         given, stepped = self._inputs(layout)
         if given and layout.read_start(given)[0] != session.given:
             raise BadInput(f"inputs {list(given)} have no time axis, so they must stay as they were at sequence_start")
-        return layout.read_values(stepped)
+        return layout.read_arrays(stepped)
 
     def _inputs(self, layout: Layout) -> tuple[dict[str, Any], dict[str, Any]]:
         """Those that a session is given once, and those of a step, without their batch axis."""

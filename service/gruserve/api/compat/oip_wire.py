@@ -98,6 +98,13 @@ def read_request(document: Any) -> InferRequest:
     return request
 
 
+def read_parameters(given: dict[str, Any]) -> Parameters:
+    try:
+        return msgspec.convert(given, Parameters)
+    except msgspec.ValidationError as error:
+        raise BadInput(f"the parameters are wrong: {error!s:.200}") from None
+
+
 def read_tensors(request: InferRequest, binary: memoryview) -> dict[str, Array]:
     arrays, start = {}, 0
     for given in request.inputs:

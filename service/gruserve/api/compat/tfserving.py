@@ -7,7 +7,7 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 
 from gruserve.api import replies
-from gruserve.api.compat.versions import CURRENT, named_model, wanted_version
+from gruserve.api.compat.versions import Call
 from gruserve.api.context import context_of
 from gruserve.api.http.routes import respond, respond_json
 from gruserve.engine.batches import Batch
@@ -32,7 +32,7 @@ class _PredictRequest(msgspec.Struct):
 async def predict(request: Request) -> Response:
     context = context_of(request)
     async with context.bodies.document(request) as document:
-        model = await named_model(request)
+        model = await Call.of(request).model()
         codec = context.service.versions.codec(model)
         by_row, batches = await document.apply(read_request, codec)
     async with context.predicting(codec, batches):
@@ -49,25 +49,42 @@ async def predict(request: Request) -> Response:
 @router.get("/{name}")
 @router.get("/{name}/versions/{version}")
 async def status(request: Request) -> Response:
-    await named_model(request)
-    version = wanted_version(request) or CURRENT
-    available = {"version": version, "state": "AVAILABLE", "status": {"error_code": "OK", "error_message": ""}}
-    return await respond_json({"model_version_status": [available]})
+    return await respond_json(await status_of(Call.of(request)))
 
 
 @router.get("/{name}/metadata")
 @router.get("/{name}/versions/{version}/metadata")
 async def metadata(request: Request) -> Response:
-    model = await named_model(request)
-    describe = context_of(request).service.versions.codec(model).describe
+    return await respond_json(await metadata_of(Call.of(request)))
+
+
+async def status_of(call: Call) -> dict[str, Any]:
+    model = await call.model()
+    versions = [call.shown(model.version)] if call.version else call.versions[::-1]
+    available = {"state": "AVAILABLE", "status": {"error_code": "OK", "error_message": ""}}
+    return {"model_version_status": [{"version": version} | available for version in versions]}
+
+
+async def metadata_of(call: Call) -> dict[str, Any]:
+    model = await call.model()
+    describe = call.context.service.versions.codec(model).describe
     signature = {
         "inputs": {tensor.name: _tensor_info(describe(tensor)) for tensor in model.signature.inputs},
         "outputs": {tensor.name: _tensor_info(describe(tensor)) for tensor in model.signature.outputs},
         "method_name": "tensorflow/serving/predict",
     }
-    spec = {"name": model.name, "signature_name": "", "version": wanted_version(request) or CURRENT}
+    spec = {"name": model.name, "signature_name": "", "version": call.shown(model.version)}
     definitions = {"signature_def": {"signature_def": {SIGNATURE: signature}}}
-    return await respond_json({"model_spec": spec, "metadata": definitions})
+    return {"model_spec": spec, "metadata": definitions}
+
+
+def check_signature(name: str | None) -> None:
+    if name not in (None, "", SIGNATURE):
+        raise BadInput(f"there is no signature {name!r:.100}; use {SIGNATURE}, or leave it out")
+
+
+def type_name(dtype: str) -> str:
+    return DTYPES.get(dtype, f"DT_{dtype.upper()}")
 
 
 def read_request(document: Any, codec: Codec) -> tuple[bool, list[Batch]]:
@@ -79,8 +96,7 @@ def read_request(document: Any, codec: Codec) -> tuple[bool, list[Batch]]:
         raise BadInput(f'the body is wrong: {error!s:.200}; expected an object with "instances" or "inputs"') from None
     if (request.instances is None) == (request.inputs is None):
         raise BadInput('the body must have either "instances" (row form) or "inputs" (column form), and not both')
-    if request.signature_name not in (None, "", SIGNATURE):
-        raise BadInput(f"there is no signature {request.signature_name!r:.100}; use {SIGNATURE}, or leave it out")
+    check_signature(request.signature_name)
     inputs = _by_name(request.inputs, codec) if request.instances is None else _columns(request.instances, codec)
     for tensor in codec.signature.inputs:
         if codec.describe(tensor).get("text"):
@@ -126,5 +142,5 @@ def _decode_base64(name: str, value: Any, depth: int) -> Any:
 
 def _tensor_info(listed: dict[str, Any]) -> dict[str, Any]:
     dims = [{"size": str(axis if isinstance(axis, int) else -1), "name": ""} for axis in listed["shape"]]
-    dtype = DTYPES.get(listed["dtype"], f"DT_{listed['dtype'].upper()}")
+    dtype = type_name(listed["dtype"])
     return {"dtype": dtype, "tensor_shape": {"dim": dims, "unknown_rank": False}, "name": f"{listed['name']}:0"}

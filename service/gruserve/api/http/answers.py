@@ -63,7 +63,13 @@ async def predict_binary(context: Context, chunks: Sequence[bytes]) -> list[byte
         arguments = header, body, len(head), codec
         batches = _read_binary(*arguments) if small else await asyncio.to_thread(_read_binary, *arguments)
         has_lengths = any(tensor.counts for tensor in model.signature.inputs)
-        if small and not request.state and not has_lengths and len(context.plans) < MAX_PLANS:
+        if (
+            small
+            and not request.state
+            and not has_lengths
+            and request.version in (None, model.version)
+            and len(context.plans) < MAX_PLANS
+        ):
             context.plans[head] = binary.Plan(model, codec, request, batches[0], len(head))
     async with context.predicting(codec, batches):
         answer = await service.predict(model, batches, return_state=bool(request.return_state))

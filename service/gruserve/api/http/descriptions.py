@@ -23,17 +23,23 @@ def describe_model(context: Context, model: Model) -> dict[str, Any]:
         "warnings": manifest.warnings,
         "error": context.catalog.problems().get(model.name),
     }
-    return {
-        "name": model.name,
-        "version": model.version,
-        "inputs": [describe(tensor) for tensor in signature.inputs],
-        "outputs": [describe(tensor) for tensor in signature.outputs],
-        "state": [describe(tensor) for tensor in signature.state],
-        "streams": signature.streams,
-        "device": model.device,
-        "layers": layers,
-        "old_versions": context.catalog.old_versions(model.name),
-    } | {name: value for name, value in optional.items() if value}
+    number, numbers = context.catalog.number_of(model.name, model.version), context.catalog.numbers(model.name)
+    numbered = {"number": int(number), "numbers": numbers} if number and numbers else {}
+    return (
+        {
+            "name": model.name,
+            "version": model.version,
+            "inputs": [describe(tensor) for tensor in signature.inputs],
+            "outputs": [describe(tensor) for tensor in signature.outputs],
+            "state": [describe(tensor) for tensor in signature.state],
+            "streams": signature.streams,
+            "device": model.device,
+            "layers": layers,
+            "old_versions": context.catalog.old_versions(model.name),
+        }
+        | {name: value for name, value in optional.items() if value}
+        | numbered
+    )
 
 
 def describe_models(context: Context) -> list[dict[str, Any]]:

@@ -169,4 +169,4 @@ async def ready() -> dict[str, str]:
 @router.get("/metrics", tags=["Operations"], response_class=Response)
 async def metrics(request: Request) -> Response:
     """In Prometheus's text format."""
-    return Response(context_of(request).metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(context_of(request).render_metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -166,7 +166,7 @@ class DirectHttp(HttpToolsProtocol):
         """A client that has shut its sending side still gets the reply to a whole request, unless that generates."""
         self._has_left.set()
         self.shutdown()
-        return self._caller is None and not self._running.more_body
+        return self._caller is None and not self._running.more_body and self.transport.can_write_eof()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._has_left.set()

@@ -88,7 +88,7 @@ class DirectSocket(WebSocketsSansIOProtocol):
     def eof_received(self) -> bool:  # type: ignore[override]
         self._closing_frame, self._has_eof = self._closing_frame or b"", True
         self._move_on()
-        return not self.close_sent
+        return not self.close_sent and self.transport.can_write_eof()
 
     def connection_lost(self, exc: Exception | None) -> None:
         """A client that closed properly need not wait for its steps. One that was cut off will send them again."""
@@ -111,7 +111,7 @@ class DirectSocket(WebSocketsSansIOProtocol):
         """Closing outright, while the client still sends, would reset the connection before it has read why."""
         await super().run_asgi()
         self._close(STOPPING)
-        if not self.transport.is_closing():
+        if not self.transport.is_closing() and self.transport.can_write_eof():
             self.transport.write_eof()
 
     async def _carry(self, channel: Channel) -> None:

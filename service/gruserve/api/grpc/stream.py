@@ -1,0 +1,76 @@
+"""One call of ModelStreamInfer: many sequences at once, each in its order."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Hashable
+from contextlib import suppress
+from typing import Any
+
+import grpc
+
+from gruserve.api.grpc.triton import StreamResponse, sequence_of
+
+# So many requests, or bytes of them, may be unanswered before the stream is read no further.
+MAX_IN_FLIGHT = 1024
+MAX_BYTES_IN_FLIGHT = 2**24
+
+
+class InferStream:
+    """answer: gives the reply to a request, or why it was refused."""
+
+    def __init__(self, call: Any, answer: Callable[[Any], Awaitable[Any]]) -> None:
+        self._call, self._answer = call, answer
+        self._lines: dict[Hashable, deque[tuple[Any, int]]] = {}
+        self._replies: asyncio.Queue[tuple[Any, int] | None] = asyncio.Queue()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._in_flight = self._bytes_in_flight = 0
+        self._has_room = asyncio.Event()
+        self._reading = asyncio.create_task(self._read())
+        self._reading.add_done_callback(lambda _: self._replies.put_nowait(None))
+
+    def stop_reading(self) -> None:
+        self._reading.cancel()
+
+    async def run(self) -> bool:
+        """Answers all that was read. Gives whether the client had no more to send."""
+        try:
+            while self._in_flight or not self._reading.done():
+                if (item := await self._replies.get()) is not None:
+                    await self._call.write(item[0])
+                    self._in_flight -= 1
+                    self._bytes_in_flight -= item[1]
+                    self._has_room.set()
+        finally:
+            self._reading.cancel()
+            # As over HTTP, steps that have come go through even if their caller has left.
+            if self._tasks:
+                await asyncio.wait(self._tasks)
+        return not self._reading.cancelled() and self._reading.result() is None
+
+    async def _read(self) -> None:
+        with suppress(grpc.aio.BaseError):
+            while (request := await self._call.read()) is not grpc.aio.EOF:
+                self._in_flight += 1
+                self._bytes_in_flight += (size := request.ByteSize())
+                if (key := sequence_of(request) or object()) in self._lines:
+                    self._lines[key].append((request, size))
+                else:
+                    self._lines[key] = deque([(request, size)])
+                    self._tasks.add(asyncio.create_task(self._work_off(key)))
+                while self._in_flight >= MAX_IN_FLIGHT or self._bytes_in_flight >= MAX_BYTES_IN_FLIGHT:
+                    self._has_room.clear()
+                    await self._has_room.wait()
+
+    async def _work_off(self, key: Hashable) -> None:
+        line = self._lines[key]
+        while line:
+            request, size = line.popleft()
+            if isinstance(answer := await self._answer(request), str):
+                reply = StreamResponse(error_message=answer, infer_response={"id": request.id})
+            else:
+                reply = StreamResponse(infer_response=answer)
+            # Triton's clients tell the end of a request's replies by this.
+            reply.infer_response.parameters["triton_final_response"].bool_param = True
+            self._replies.put_nowait((reply, size))
+        del self._lines[key]
+        self._tasks.discard(asyncio.current_task())
