@@ -13,6 +13,7 @@ services:
     image: haproxy:2.6-alpine
     ports:
       - "${PUBLISH_ADDRESS:-127.0.0.1}:${PUBLISH_PORT:-8000}:8000"
+      - "${PUBLISH_ADDRESS:-127.0.0.1}:${PUBLISH_GRPC_PORT:-8001}:8001"
     volumes:
       - ./haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro
     networks: [default]
@@ -38,6 +39,7 @@ services:
     environment:
       GRUSERVE_HOST: 0.0.0.0
       GRUSERVE_PORT: "8000"
+      GRUSERVE_GRPC_PORT: "8001"
       GRUSERVE_STORE: ${GRUSERVE_STORE:-redis://store:6379/0}
       GRUSERVE_API_KEYS: ${GRUSERVE_API_KEYS:-}
     volumes:
@@ -68,6 +70,8 @@ services:
       - "yes"
       - --appendfsync
       - always
+      - --maxmemory
+      - ${STORE_MAXMEMORY:-1gb}
       - --maxmemory-policy
       - noeviction
       - --save
@@ -101,7 +105,31 @@ services:
       - --storage.tsdb.path=/prometheus
     volumes:
       - ./prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./alerts.yml:/etc/prometheus/alerts.yml:ro
       - metrics:/prometheus
+    tmpfs: [/tmp]
+    networks: [default]
+
+  grafana:
+    <<: *confined
+    profiles: [metrics]
+    image: grafana/grafana:12.1.0
+    ports:
+      - "127.0.0.1:${GRAFANA_PORT:-3000}:3000"
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+      GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"
+      GF_NEWS_NEWS_FEED_ENABLED: "false"
+      GF_PLUGINS_PREINSTALL_DISABLED: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /dashboards/gruserve.json
+      GF_PATHS_DATA: /tmp
+    volumes:
+      - ./grafana/datasource.yml:/etc/grafana/provisioning/datasources/gruserve.yml:ro
+      - ./grafana/provider.yml:/etc/grafana/provisioning/dashboards/gruserve.yml:ro
+      - ./grafana/gruserve.json:/dashboards/gruserve.json:ro
     tmpfs: [/tmp]
     networks: [default]
 

@@ -1,6 +1,8 @@
 global:
   scrape_interval: 15s
 
+rule_files: [alerts.yml]
+
 scrape_configs:
   - job_name: gruserve
     # Each replica counts for itself, so each is scraped, not the proxy.

@@ -20,7 +20,7 @@ from gruserve.engine.batches import Batch, Result
 from gruserve.engine.codec import Codec
 from gruserve.engine.model import Model
 from gruserve.engine.scheduler import Scheduler
-from gruserve.errors import BadInput, GruserveError, Overloaded, SessionExists, VersionMismatch
+from gruserve.errors import BadInput, GruserveError, Overloaded, SessionExists, StoreUnavailable, VersionMismatch
 from gruserve.generation.generator import Generated, Generator
 from gruserve.results import State
 from gruserve.sessions.layout import Layout
@@ -109,7 +109,12 @@ class Service:
         async with self._stepper.turn(key):
             while True:
                 [old] = await self.store.load([key])
+                if isinstance(old, StoreUnavailable):
+                    raise old
                 if isinstance(old, GruserveError) or (old is not None and lifetime.is_live(old)):
+                    # This may be the retry of a creation, whose caller goes on with the session.
+                    if self.store.confirms and isinstance(old, Session) and await self.store.commit([key], [old]):
+                        raise StoreUnavailable("the session store is unavailable; try again")
                     name = key.partition("/")[2]
                     raise SessionExists(f"session {name!r} exists already; use it, delete it, or choose another id")
                 if await self.store.create(key, old, session):

@@ -34,7 +34,10 @@ class Settings(BaseSettings):
     tls_key: Path | None = Field(None, description="the key of --tls-cert, in PEM and with no password")
     device: Annotated[str, AfterValidator(parse_device)] = Field("auto", description="auto, cpu, cuda or cuda:N")
     workers: int = Field(1, ge=1, le=1024, description="server processes; more than one needs a Redis store")
-    store: str = Field("memory", repr=False, description="where sessions live: memory, or redis://HOST:PORT/DB")
+    store: str = Field(
+        "memory", repr=False, description="where sessions live: memory, or redis[s][+cluster|+sentinel]://..."
+    )
+    store_replicas: int = Field(0, ge=0, le=64, description="answer a change only when so many Redis replicas have it")
     state_dir: Path | None = Field(None, description="keep the memory store's sessions here across restarts")
     bundle_dir: Path | None = Field(None, description="keep converted bundles here, not in the user's cache")
     allow_code: bool = Field(False, description="let a model.toml name Python files, which are then run")
@@ -94,8 +97,8 @@ class Settings(BaseSettings):
     @field_validator("store")
     @classmethod
     def _check_store(cls, value: str) -> str:
-        if value != "memory" and not value.startswith(("redis://", "rediss://", "unix://")):
-            raise ValueError("give memory, or an address that starts with redis://, rediss:// or unix://")
+        if value != "memory" and not re.match(r"(rediss?(\+cluster|\+sentinel)?|unix)://", value):
+            raise ValueError("give memory, or an address of redis[s][+cluster|+sentinel]:// or unix://")
         return value
 
     @field_validator("allowed_origins")
@@ -113,6 +116,8 @@ class Settings(BaseSettings):
             raise ValueError("--workers above 1 needs --store redis://..., since workers share no memory")
         if self.state_dir is not None and self.store != "memory":
             raise ValueError("--state-dir is for the memory store; with a Redis --store, Redis keeps the sessions")
+        if self.store_replicas and self.store == "memory":
+            raise ValueError("--store-replicas is for a Redis --store")
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ValueError("--tls-cert and --tls-key go together")
         if self.workers > 1 and self.grpc_port == 0:

@@ -9,3 +9,4 @@ configMapGenerator:
   - name: gruserve-settings
     literals:
       - GRUSERVE_STORE=redis://gruserve-store:6379/0
+      - GRUSERVE_GRPC_PORT=8001

@@ -42,6 +42,8 @@ spec:
           ports:
             - name: http
               containerPort: 8000
+            - name: grpc
+              containerPort: 8001
           envFrom:
             - configMapRef:
                 name: gruserve-settings
@@ -115,3 +117,7 @@ spec:
     - name: http
       port: 8000
       targetPort: http
+    - name: grpc
+      port: 8001
+      targetPort: grpc
+      appProtocol: kubernetes.io/h2c

@@ -32,6 +32,9 @@ spec:
             - "yes"
             - --appendfsync
             - always
+            # Half of the limit below, since rewriting its file can take as much again.
+            - --maxmemory
+            - 1gb
             - --maxmemory-policy
             - noeviction
             - --save
@@ -80,6 +83,8 @@ metadata:
   name: gruserve-store
 spec:
   clusterIP: None
+  # Or the name would have no address while the store restarts, and resolvers remember that for longer than clients retry.
+  publishNotReadyAddresses: true
   selector:
     app.kubernetes.io/name: gruserve-store
   ports:

@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from gruserve import fatal
 from gruserve.api import page, problems
 from gruserve.api.compat import oip, tfserving
-from gruserve.api.context import Context
+from gruserve.api.context import Context, check_store
 from gruserve.api.guard import Guard, GuardMiddleware
 from gruserve.api.http import routes
 from gruserve.api.http.openapi import add_docs
@@ -31,6 +31,7 @@ ROUTING_CODES = {404: "unknown_route", 405: "wrong_method"}
 def load_catalog(settings: Settings) -> Catalog:
     if not settings.paths:
         raise Refusal("nothing to serve; name a checkpoint, a bundle or a folder of them, or set GRUSERVE_PATHS")
+    check_store(settings)
     catalog = Catalog(
         settings.paths,
         bundle_dir=settings.bundle_dir,

@@ -34,10 +34,18 @@ log = logging.getLogger("gruserve.api")
 def open_store(settings: Settings, clock: Callable[[], float]) -> Store:
     lifetime = Lifetime(settings.idle_timeout, settings.remember_expired, settings.max_sessions, clock)
     if settings.store != "memory":
-        from gruserve.sessions.stores.redis import RedisStore
+        from gruserve.sessions.stores.redis.store import RedisStore
 
-        return RedisStore(lifetime, settings.store)
+        return RedisStore(lifetime, settings.store, settings.store_replicas)
     return MemoryStore(lifetime) if settings.state_dir is None else FolderStore(lifetime, settings.state_dir)
+
+
+def check_store(settings: Settings) -> None:
+    """Refuses a shared store that can never work as it is set up. One that is only down may come back."""
+    if settings.store != "memory":
+        from gruserve.sessions.stores.redis import check, store
+
+        check.check_store(store.RedisStore(Lifetime(1, 0, 1), settings.store, settings.store_replicas))
 
 
 class Context:

@@ -18,7 +18,7 @@ from gruserve.sessions.layout import Layout, WindowLayout
 from gruserve.sessions.packing import NOTHING, Packing
 from gruserve.sessions.record import Session
 from gruserve.sessions.replay import ANSWERED, EXTENDED, UNANSWERED, latest_replies
-from gruserve.sessions.steps import Labels, Reply, Steps, pick
+from gruserve.sessions.steps import Labels, Outcome, Reply, Steps, pick
 
 # Above this, replies are dropped before they leave the replay window.
 MAX_REPLAY_BYTES = 2**20
@@ -41,7 +41,7 @@ class Group:
     inputs: Sequence[bytes]
     digests: Sequence[bytes] = ()
     feeds: dict[str, Array] | None = None
-    replies: list[Reply] = field(default_factory=list)
+    replies: list[Outcome] = field(default_factory=list)
 
     @property
     def seconds(self) -> float:

@@ -2,17 +2,17 @@
 
 import asyncio
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 from contextlib import asynccontextmanager
 from functools import reduce
-from itertools import count, repeat
+from itertools import count
 from operator import iadd
 from time import perf_counter
 from typing import Any
 
 from gruserve.arguments import UNNUMBERED, Extras
 from gruserve.engine.scheduler import QUICK_S, Scheduler
-from gruserve.errors import GruserveError, Overloaded, TooLarge
+from gruserve.errors import GruserveError, Overloaded, StepConflict, StoreUnavailable, TooLarge
 from gruserve.generation.feedback import cannot
 from gruserve.generation.generator import Generator
 from gruserve.sessions.group import Group
@@ -23,6 +23,22 @@ from gruserve.sessions.stores.base import Store
 from gruserve.sessions.versions import Versions
 
 STEPS_PER_TURN = 256
+
+
+class Lane:
+    """Steps that are ready, as the columns of `Steps` in the pieces that they came in, and who is taking them."""
+
+    def __init__(self) -> None:
+        self.pieces: list[Sequence[Sequence[Any]]] = []
+        self.driver: object = None
+
+    def take(self, most: int) -> Steps:
+        pieces, self.pieces = self.pieces or [((),) * len(Steps._fields)], []
+        columns = pieces[0] if len(pieces) == 1 else [reduce(iadd, column, []) for column in zip(*pieces)]
+        if len(columns[0]) > most:
+            self.pieces.append([column[most:] for column in columns])
+            columns = [column[:most] for column in columns]
+        return Steps._make(columns)
 
 
 class Stepper:
@@ -40,12 +56,12 @@ class Stepper:
         # The keys whose sessions are being worked on, and for some of them, what waits behind.
         self._busy: set[str] = set()
         self._lines: defaultdict[str, deque[Steps | asyncio.Future[None]]] = defaultdict(deque)
-        # The columns of `Steps`, in the pieces that they came in.
-        self._ready: list[Sequence[Sequence[Any]]] = []
-        self._driving = False
+        self._ready = Lane()
+        # Steps for a slow part of the store take their turns apart.
+        self._slow: defaultdict[Hashable, Lane] = defaultdict(Lane)
         self._max_depth = versions.limits.queue
         self.depth = 0
-        store.busy = self._busy
+        store.busy, store.on_slow = self._busy, self._overtake
 
     def submit(
         self,
@@ -102,10 +118,9 @@ class Stepper:
     ) -> None:
         if self._busy.isdisjoint(keys) and (len(keys) == 1 or len(set(keys)) == len(keys)):
             self._busy.update(keys)
-            self._ready.append((keys, numbers, inputs, messages, places))
-            if not self._driving:
-                self._driving = True
-                self._scheduler.spawn(self._drive())
+            self._ready.pieces.append((keys, numbers, inputs, messages, places))
+            if self._ready.driver is None:
+                self._start(self._ready)
         elif len(keys) == 1:
             self._lines[keys[0]].append(Steps(keys, numbers, inputs, messages, places))
         else:
@@ -115,14 +130,6 @@ class Stepper:
     def _again(self, steps: Steps) -> None:
         self._busy.difference_update(steps.keys)
         self._queue(*steps)
-
-    def _take_ready(self, most: int) -> Steps:
-        pieces, self._ready = self._ready or [((),) * len(Steps._fields)], []
-        columns = pieces[0] if len(pieces) == 1 else [reduce(iadd, column, []) for column in zip(*pieces)]
-        if len(columns[0]) > most:
-            self._ready.append([column[most:] for column in columns])
-            columns = [column[:most] for column in columns]
-        return Steps._make(columns)
 
     def _release(self, keys: Sequence[str]) -> None:
         self._busy.difference_update(keys)
@@ -137,22 +144,43 @@ class Stepper:
                     self._busy.add(key)
                     waiter.set_result(None)
 
-    async def _drive(self) -> None:
+    def _start(self, lane: Lane) -> None:
+        lane.driver = driver = object()
+        self._scheduler.spawn(self._drive(lane, driver))
+
+    def _overtake(self) -> None:
+        """A turn that waits for a slow part of the store is left to finish by itself."""
+        self._start(self._ready)
+
+    async def _drive(self, lane: Lane, driver: object) -> None:
         try:
-            while self._ready:
-                await self._advance(self._take_ready(STEPS_PER_TURN))
-                if self._ready:
+            while lane.pieces and lane.driver is driver:
+                steps = lane.take(STEPS_PER_TURN)
+                if lane is self._ready and (lanes := self._store.lanes_of(steps.keys)):
+                    steps = self._without_slow(steps, lanes)
+                await self._advance(steps, lane)
+                if lane.pieces:
                     await asyncio.sleep(0)
         finally:
-            self._driving = False
+            if lane.driver is driver:
+                lane.driver = None
 
-    async def _advance(self, steps: Steps) -> None:
+    def _without_slow(self, steps: Steps, lanes: Sequence[Hashable]) -> Steps:
+        for part in set(lanes) - {None}:
+            self._slow[part].pieces.append(steps.pick([index for index, own in enumerate(lanes) if own is part]))
+            if self._slow[part].driver is None:
+                self._start(self._slow[part])
+        return steps.pick([index for index, own in enumerate(lanes) if own is None])
+
+    async def _advance(self, steps: Steps, lane: Lane) -> None:
         try:
             self._store.require_writable()
             found = await self._store.load(steps.keys)
+            if lane is not self._ready and isinstance(found[0], StoreUnavailable):
+                raise found[0]
         except Exception as error:
             # Those that queued meanwhile would only wait for the same failure.
-            waiting = self._take_ready(self.depth)
+            waiting = lane.take(self.depth)
             self._fail(steps, error)
             self._fail(waiting, error)
             return
@@ -241,11 +269,17 @@ class Stepper:
     def _replay(self, step: Group) -> None:
         try:
             [step] = step.prepared()
-            reply = replay(step.sessions[0], step.layout, step.steps.numbers[0], step.digests[0])
+            step.replies = [replay(step.sessions[0], step.layout, step.steps.numbers[0], step.digests[0])]
+        except StepConflict as conflict:
+            # A primary that has been replaced would tell of an older step, but can't get a commit confirmed.
+            step.replies = [conflict.with_traceback(None)]
         except Exception as error:
             self._fail(step.steps, error, step.model.name)
+            return
+        if self._store.confirms:
+            self._scheduler.spawn(self._commit([step]))
         else:
-            self._finish(step.steps, [reply], step.model.name)
+            self._finish(step.steps, step.replies, step.model.name)
 
     async def _fetch_version(self, step: Steps, session: Session) -> None:
         try:
@@ -296,7 +330,9 @@ class Stepper:
                 self._finish(group.steps, group.replies, group.model.name)
                 continue
             for index, reply in enumerate(group.replies):
-                if (step := group.steps.pick([index])).keys[0] in lost:
+                if failure := lost.get((step := group.steps.pick([index])).keys[0]):
+                    self._fail(step, failure, group.model.name)
+                elif step.keys[0] in lost:
                     step.messages[0].values -= group.layout.reply_values(group.packing)
                     self._again(step)
                 else:
@@ -306,11 +342,12 @@ class Stepper:
         if isinstance(error, GruserveError):
             # A traceback leads back to the steps, and that cycle would hold their bodies until the next collection.
             error.__traceback__ = error.__context__ = error.__cause__ = None
-        self._finish(steps, repeat(error), model, error)
+        self._finish(steps, [error] * len(steps.keys), model)
 
-    def _finish(self, steps: Steps, outcomes: Iterable[Outcome], model: str, error: Exception | None = None) -> None:
+    def _finish(self, steps: Steps, outcomes: Sequence[Outcome], model: str) -> None:
         if model:
-            seconds = perf_counter() - steps.messages[0].start_s
+            first, seconds = outcomes[0], perf_counter() - steps.messages[0].start_s
+            error = first if isinstance(first, Exception) else None
             self._scheduler.observer.answered(model, "step", error, len(steps.keys), seconds)
         self.depth -= len(steps.keys)
         self._release(steps.keys)

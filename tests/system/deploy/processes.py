@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -17,7 +18,7 @@ from tests.support.paths import ROOT
 from tests.support.servers import PATIENCE_S, Client, eventually, free_port
 
 DEPLOY = ROOT / "deploy"
-SERVICES = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
+SERVICES = yaml.safe_load(re.sub(r"\$\{\w+:-(.*?)\}", r"\1", (DEPLOY / "compose.yaml").read_text()))["services"]
 
 
 def program(*names):
@@ -78,7 +79,7 @@ class Store(Process):
 
     def is_ready(self):
         with redis.Redis(self.host, self.port, retry=None) as client:
-            return client.get("anything") is None
+            return client.ping() and not client.info("persistence")["loading"]
 
 
 class Replica(Process):
@@ -103,12 +104,14 @@ class Replica(Process):
 class Haproxy(Process):
     """With the configuration that compose.yaml mounts."""
 
-    def __init__(self, folder, nameserver, replica_port):
-        self.port = free_port()
+    def __init__(self, folder, nameserver, replica_port, replica_grpc_port=1):
+        self.port, self.grpc_port = free_port(), free_port()
         config = DEPLOY / SERVICES["proxy"]["volumes"][0].partition(":")[0]
         variables = {
             "PROXY_LISTEN": f"127.0.0.1:{self.port}",
             "PROXY_REPLICAS": f"gruserve:{replica_port}",
+            "PROXY_GRPC_LISTEN": f"127.0.0.1:{self.grpc_port}",
+            "PROXY_GRPC_REPLICAS": f"gruserve:{replica_grpc_port}",
             "PROXY_NAMESERVER": nameserver.address,
         }
         super().__init__([program("haproxy"), "-db", "-f", config], folder / "proxy.log", variables)

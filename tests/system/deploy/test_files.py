@@ -15,6 +15,7 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from gruserve.sessions.stores.redis.address import read_address
 from gruserve.settings import Settings
 from tests.support.paths import ROOT
 from tests.system.deploy.processes import DEPLOY, SERVICES, program
@@ -79,7 +80,9 @@ def test_the_pins_satisfy_the_project(target, extras):
     pins = dict(line.split("==") for line in lines if not line.startswith("#"))
     # The markers give plain onnxruntime to machines that have no GPU wheel.
     machine = {"sys_platform": "linux", "platform_machine": "x86_64" if target == "gpu" else "aarch64"}
-    wanted = project["dependencies"] + [line for extra in extras for line in project["optional-dependencies"][extra]]
+    wanted = project["dependencies"] + [
+        line for extra in [*extras, "grpc"] for line in project["optional-dependencies"][extra]
+    ]
     for need in map(Requirement, wanted):
         if need.marker is None or need.marker.evaluate(machine):
             pin = pins.get(canonicalize_name(need.name))
@@ -94,9 +97,11 @@ def test_compose_files_are_valid_and_name_what_exists(tmp_path, overlays, target
     assert Path(server["build"]["context"], server["build"]["dockerfile"]) == ROOT / "Dockerfile"
     assert server["build"]["target"] == target and target in TARGETS
     mounts = [mount for service in services.values() for mount in service["volumes"] if mount["type"] == "bind"]
-    assert len(mounts) == 3 + len(overlays)
+    assert len(mounts) == 7 + len(overlays)
     assert all(Path(mount["source"]).exists() for mount in mounts), mounts
-    assert published(services) == [("proxy", "127.0.0.1", "8000")]
+    assert [(host, port) for _, host, port in published(services)] == [
+        ("127.0.0.1", p) for p in ("3000", "8000", "8001")
+    ]
     assert sum(service.get("deploy", {}).get("replicas", 0) for service in services.values()) == 2
     assert int(server["stop_grace_period"].removesuffix("s")) > DRAIN_S
     assert_are_settings(server["environment"])
@@ -131,7 +136,7 @@ def test_an_env_file_sets_keys_models_port_and_other_settings(tmp_path):
     assert variables["GRUSERVE_API_KEYS"] == services["prometheus"]["environment"]["GRUSERVE_API_KEYS"] == "a,b"
     assert (variables["GRUSERVE_MAX_ROWS"], variables["GRUSERVE_PORT"]) == ("7", "8000")
     assert services["gruserve"]["volumes"][0]["source"] == "/srv/models"
-    assert published(services) == [("proxy", "127.0.0.1", "9000")]
+    assert ("proxy", "127.0.0.1", "9000") in published(services)
 
 
 def test_the_example_env_file_holds_the_defaults(tmp_path):
@@ -144,7 +149,7 @@ def test_the_example_env_file_holds_the_defaults(tmp_path):
             assert value == str(Settings.model_fields[name.removeprefix("GRUSERVE_").lower()].default)
 
 
-@pytest.mark.parametrize("folder", [".", "gpu"])
+@pytest.mark.parametrize("folder", [".", "gpu", "ha"])
 def test_manifests_are_valid_and_name_what_exists(folder):
     found = manifests(folder)
     for manifest in found.values():
@@ -162,7 +167,7 @@ def test_manifests_are_valid_and_name_what_exists(folder):
     assert all(("PersistentVolumeClaim", claim["claimName"]) in found for claim in claims)
     variables = found["ConfigMap", server["envFrom"][0]["configMapRef"]["name"]]["data"]
     assert_are_settings(variables)
-    assert ("Service", re.search("//(.*):", variables["GRUSERVE_STORE"])[1]) in found
+    assert ("Service", re.search(r"([\w-]+)(:\d+)?/\w+$", variables["GRUSERVE_STORE"])[1]) in found
     assert f"USER {pod['securityContext']['runAsUser']}:" in DOCKERFILE
     assert pod["terminationGracePeriodSeconds"] > int(server["lifecycle"]["preStop"]["exec"]["command"][1]) + DRAIN_S
 
@@ -172,3 +177,30 @@ def test_the_cluster_has_the_store_that_the_fault_run_tests():
     assert (store["image"], store["command"]) == (SERVICES["store"]["image"], SERVICES["store"]["command"])
     options = dict(zip(store["command"][1::2], store["command"][2::2], strict=True))
     assert (options["--appendonly"], options["--maxmemory-policy"]) == ("yes", "noeviction")
+
+
+def test_the_highly_available_variants_run_the_script_that_the_fault_run_tests(tmp_path):
+    services, options = compose(tmp_path, "compose.yaml", "compose.ha.yaml"), SERVICES["store"]["command"][1:]
+    members = {name: service for name, service in services.items() if "ROLE" in service.get("environment", {})}
+    sentinels = [name for name, service in members.items() if service["environment"]["ROLE"] == "sentinel"]
+    assert [host for host, _ in read_address(services["gruserve"]["environment"]["GRUSERVE_STORE"]).hosts] == sentinels
+    volumes = set()
+    for name, service in members.items():
+        mounts = {mount["target"]: mount["source"] for mount in service["volumes"]}
+        assert mounts["/start.sh"] == str(DEPLOY / "kubernetes/ha/start.sh") and service["command"][1:] == options
+        assert (service["environment"]["SELF"], service["environment"]["SENTINELS"].split()) == (name, sentinels)
+        volumes.add(mounts["/data"])
+    assert len(volumes) == 6
+    store, sentinel = manifests("ha")["StatefulSet", "gruserve-store"]["spec"]["template"]["spec"]["containers"]
+    assert store["command"] == ["sh", "/script/start.sh", "store", *options] and sentinel["command"][2] == "sentinel"
+
+
+def test_promtool_accepts_the_alerts_and_the_dashboard_and_the_server_has_their_metrics(server, tmp_path):
+    panels = json.loads((DEPLOY / "grafana/gruserve.json").read_text())["panels"]
+    rules = [{"record": f"panel:{panel['id']}", "expr": panel["targets"][0]["expr"]} for panel in panels]
+    (tmp_path / "panels.yml").write_text(yaml.dump({"groups": [{"name": "panels", "rules": rules}]}))
+    promtool, metrics = program("promtool"), server.ok("GET", "/metrics").decode()
+    output_of(promtool, "check", "rules", DEPLOY / "alerts.yml", tmp_path / "panels.yml")
+    output_of(promtool, "check", "config", "--syntax-only", DEPLOY / "prometheus.yml")
+    for name in re.findall(r"(?:gruserve|process)_\w+", str(rules) + (DEPLOY / "alerts.yml").read_text()):
+        assert f"# TYPE {re.sub('_(bucket|sum|count)$', '', name)} " in metrics

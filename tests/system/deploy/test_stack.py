@@ -1,11 +1,12 @@
 """The stack of compose.yaml as plain processes."""
 
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from urllib.request import ProxyHandler, build_opener
 
+from tests.api.grpc import test_grpc
 from tests.support import bundles
-from tests.support.servers import free_port
+from tests.support.servers import assert_close, eventually, free_port
 from tests.system.deploy.nameserver import Nameserver
 from tests.system.deploy.processes import Haproxy, Replica, Store
 from tests.system.faults.streams import streaming
@@ -46,3 +47,27 @@ def test_no_step_is_lost_while_replicas_are_added_restarted_in_turn_and_killed(t
         names.hosts = [second.host]
         traffic.let_every_session_step()
         assert traffic.finish()["sessions equal to one long call"] == SESSIONS
+
+
+def test_the_proxy_carries_a_grpc_stream(tmp_path):
+    bundles.write_bundle(tmp_path / "models/gru")
+    port, grpc_port, host, x = free_port(), free_port(), "127.0.0.2", bundles.frames(1, 6)
+    with (
+        Store(tmp_path) as store,
+        Replica(tmp_path, host, store, host, port, grpc_port=grpc_port) as replica,
+        Nameserver("gruserve", [host]) as names,
+        Haproxy(tmp_path, names, port, grpc_port) as proxy,
+    ):
+        for process in (store, replica, proxy):
+            process.wait()
+        client = test_grpc.triton.InferenceServerClient(f"127.0.0.1:{proxy.grpc_port}")
+
+        def is_ready():
+            with suppress(test_grpc.InferenceServerException):
+                return client.is_server_ready()
+
+        eventually(is_ready)
+        with test_grpc.streaming(client) as next_reply:
+            for at in range(6):
+                client.async_stream_infer("gru", test_grpc.tensors(x=x[:, [at]]), sequence_id=1, sequence_start=not at)
+                assert_close(next_reply().as_numpy("y"), bundles.evaluate(0, x)[:, [at]])

@@ -1,6 +1,6 @@
 """The fault run: sessions stream through two replicas and a store while things break.
 
-    python -m tests.system.faults.run [--sessions 200] [--rounds 8] [--seed 0]
+    python -m tests.system.faults.run [--store one|cluster|sentinel] [--sessions 200] [--rounds 8] [--seed 0]
 
 The seed fixes the inputs and the order of the faults. The moment at which each one strikes is the machine's.
 """
@@ -23,6 +23,7 @@ from tests.client.proxy import Proxy
 from tests.support import bundles
 from tests.support.servers import Client
 from tests.system.deploy.processes import Replica, Store
+from tests.system.faults.groups import GROUPS
 from tests.system.faults.streams import streaming
 
 ROUND = {
@@ -35,6 +36,8 @@ ROUND = {
     "stop_store": 1,
     "replace_model": 2,
 }
+# On a store of several processes, these go with each of its own faults.
+BESIDE_A_GROUP = {"kill_replica": 1, "drop_connections": 2, "lose_replies": 2}
 REPLIES_LOST_AT_ONCE = 3
 FROZEN_S = 0.7
 PAUSE_PER_SESSION_S = 0.004
@@ -140,17 +143,19 @@ def answers_a_step(reply):
     return reply.startswith(binary_message) or b'"outputs"' in reply
 
 
-def plan_of(rounds, seed):
-    rng, faults = random.Random(seed), list(Counter(ROUND).elements())
+def plan_of(kind, rounds, seed):
+    each = ROUND if kind == "one" else BESIDE_A_GROUP | dict.fromkeys(GROUPS[kind].FAULTS, 1)
+    rng, faults = random.Random(seed), list(Counter(each).elements())
     return [fault for _ in range(rounds) for fault in rng.sample(faults, len(faults))]
 
 
-def fault_run(folder, sessions, plan, seed=0, store_options=()):
+def fault_run(folder, sessions, plan, seed=0, store_options=(), kind="one"):
     """Gives its counts, or raises at the first wrong reply."""
     bundles.write_bundle(folder / "models/gru")
     with ExitStack() as stack:
-        store = stack.enter_context(Store(folder, *store_options))
-        replicas = [stack.enter_context(Replica(folder, name, store)) for name in ("first", "second")]
+        store = stack.enter_context(Store(folder, *store_options) if kind == "one" else GROUPS[kind](folder, seed))
+        waits = {"store_replicas": int(kind != "one")}
+        replicas = [stack.enter_context(Replica(folder, name, store, **waits)) for name in ("first", "second")]
         for process in (store, *replicas):
             process.wait()
         wires = {replica: stack.enter_context(Wire(replica.port)) for replica in replicas}
@@ -162,7 +167,13 @@ def fault_run(folder, sessions, plan, seed=0, store_options=()):
         for done, fault in enumerate(tqdm(plan, unit="fault", disable=None)):
             # The other half start during the first half of the faults, and so on later versions.
             traffic.grow_to(sessions * min(1, 1 / 2 + (done + 1) / len(plan)))
-            getattr(faults, fault)()
+            if hasattr(faults, fault):
+                getattr(faults, fault)()
+            else:
+                # Steps must have got through since the last one, or this would strike an idle store.
+                before = sum(writer.rounds for writer in traffic.writers)
+                traffic.until(lambda before=before: sum(writer.rounds for writer in traffic.writers) > before + 3)
+                getattr(store, fault)()
         counts = traffic.finish()
     for replica in replicas:
         assert "Traceback" not in replica.log.read_text(), replica.log.read_text()
@@ -171,13 +182,15 @@ def fault_run(folder, sessions, plan, seed=0, store_options=()):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--store", choices=["one", *GROUPS], default="one")
     parser.add_argument("--sessions", type=int, default=200)
-    parser.add_argument("--rounds", type=int, default=8, help=f"of {sum(ROUND.values())} faults each")
+    parser.add_argument("--rounds", type=int, default=8, help=f"of {sum(ROUND.values())} faults, or of 10 on a group")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         try:
-            counts = fault_run(Path(folder), options.sessions, plan_of(options.rounds, options.seed), options.seed)
+            plan = plan_of(options.store, options.rounds, options.seed)
+            counts = fault_run(Path(folder), options.sessions, plan, options.seed, kind=options.store)
         except Exception:
             for log in Path(folder).glob("*.log"):
                 print(f"The end of {log.name}:", *log.read_text().splitlines()[-20:], sep="\n")

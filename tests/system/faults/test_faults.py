@@ -1,5 +1,6 @@
 import pytest
 
+from tests.system.faults.groups import GROUPS
 from tests.system.faults.run import ROUND, fault_run
 from tests.system.faults.streams import TRANSPORTS
 
@@ -20,3 +21,9 @@ def test_every_session_ends_equal_to_one_long_call(tmp_path):
 def test_the_run_fails_on_a_store_that_forgets(tmp_path):
     with pytest.raises(AssertionError, match="unknown_session"):
         fault_run(tmp_path, 8, ["kill_store"], store_options=["--appendonly", "no"])
+
+
+@pytest.mark.parametrize("kind", GROUPS)
+def test_no_answered_step_is_lost_in_a_failover(tmp_path, kind):
+    counts = fault_run(tmp_path, 24, [*GROUPS[kind].FAULTS, "kill_replica"], kind=kind)
+    assert counts["sessions equal to one long call"] == 24 and counts["tries that failed"]

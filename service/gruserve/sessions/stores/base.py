@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Sequence, Set
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from gruserve.errors import GruserveError, SessionExpired, TooManySessions, UnknownSession
@@ -45,11 +45,16 @@ class Store(ABC):
     """A key is a session's owner and its id. The caller works on one key at a time, but other replicas may too.
 
     busy: the keys that the caller is working on. Any method may raise StoreUnavailable.
+    on_slow: is called when some of the keys of a call hold it up, and `lanes_of` has begun to tell those apart.
+    confirms: whether what is loaded may not be durable yet, so that a retry is answered only after a commit.
     """
+
+    confirms = False
 
     def __init__(self, lifetime: Lifetime) -> None:
         self.lifetime = lifetime
         self.busy: Set[str] = frozenset()
+        self.on_slow: Callable[[], None] = lambda: None
         self.expired_total = 0
         self.errors_total = 0
 
@@ -58,6 +63,10 @@ class Store(ABC):
 
     def require_writable(self) -> None:  # noqa: B027
         """For a store that writes steps after they are answered: refuses them while that fails."""
+
+    def lanes_of(self, keys: Sequence[str]) -> Sequence[Hashable] | None:
+        """While parts of the store are slow: for each key, which of them has it, or None."""
+        return None
 
     @property
     @abstractmethod
@@ -69,8 +78,11 @@ class Store(ABC):
         """Expired sessions too. An error stands for a session that can't be read."""
 
     @abstractmethod
-    async def commit(self, keys: Sequence[str], sessions: Sequence[Session]) -> Container[str]:
-        """Keeps loaded sessions that steps have changed in place. Gives the keys that another replica wrote first."""
+    async def commit(self, keys: Sequence[str], sessions: Sequence[Session]) -> Mapping[str, GruserveError | None]:
+        """Keeps loaded sessions that steps have changed in place.
+
+        Gives the keys for which that failed, each with why, or with None if another replica wrote first.
+        """
 
     @abstractmethod
     async def create(self, key: str, old: Session | None, new: Session) -> bool:

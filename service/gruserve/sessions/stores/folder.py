@@ -7,7 +7,7 @@ would show its loss. While writing fails, steps are refused.
 import asyncio
 import logging
 import sqlite3
-from collections.abc import Container, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -22,7 +22,8 @@ from gruserve.sessions.stores.memory import MemoryStore
 FILE_NAME = "sessions.sqlite"
 LOCK_NAME = ".lock"
 FORMAT_VERSION = 1
-ROWS_PER_WRITE = 512
+ROWS_PER_WRITE = 4096
+BYTES_PER_WRITE = 2**23
 SCHEMA = f"""
     BEGIN;
     CREATE TABLE sessions (key TEXT PRIMARY KEY, record BLOB NOT NULL);
@@ -39,7 +40,8 @@ class FolderStore(MemoryStore):
     def __init__(self, lifetime: Lifetime, folder: Path) -> None:
         super().__init__(lifetime)
         self._file = folder / FILE_NAME
-        self._unsaved: set[str] = set()
+        # In the order of their steps, which is often that of their rows in the file.
+        self._unsaved: dict[str, None] = {}
         self._writing = asyncio.Lock()
         self._failure = ""
         try:
@@ -47,7 +49,7 @@ class FolderStore(MemoryStore):
             with ExitStack() as held:
                 # SQLite's own lock is lost as soon as any code of this process closes the file.
                 held.enter_context(filelock.FileLock(folder / LOCK_NAME, timeout=1, thread_local=False))
-                self._database = sqlite3.connect(self._file, timeout=1, check_same_thread=False)
+                self._database = sqlite3.connect(self._file, timeout=1, check_same_thread=False, cached_statements=4)
                 held.callback(self._database.close)
                 self._restore()
                 self._held = held.pop_all()
@@ -64,8 +66,8 @@ class FolderStore(MemoryStore):
         if self._failure:
             raise StoreUnavailable(self._failure)
 
-    async def commit(self, keys: Sequence[str], sessions: Sequence[Session]) -> Container[str]:
-        self._unsaved.update(keys)
+    async def commit(self, keys: Sequence[str], sessions: Sequence[Session]) -> Mapping[str, GruserveError | None]:
+        self._unsaved.update(dict.fromkeys(keys))
         return await super().commit(keys, sessions)
 
     async def create(self, key: str, old: Session | None, new: Session) -> bool:
@@ -87,17 +89,18 @@ class FolderStore(MemoryStore):
         try:
             while self._unsaved:
                 await self._save()
-            await self._execute(("UPDATE server SET running = ?", [(0,)]))
+            await self._execute(("UPDATE server SET running = 0", []))
         finally:
             self._held.close()
 
     def _put(self, key: str, session: Session | None) -> None:
         super()._put(key, session)
-        self._unsaved.add(key)
+        self._unsaved[key] = None
 
     def _restore(self) -> None:
         database = self._database
         database.executescript("PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
+        database.executescript("PRAGMA cache_size = -65536; PRAGMA wal_autocheckpoint = 16384;")
         found = database.execute("PRAGMA user_version").fetchone()[0]
         if found == 0:
             database.executescript(SCHEMA)
@@ -119,33 +122,42 @@ class FolderStore(MemoryStore):
     async def _write_through(self, key: str, session: Session | None) -> None:
         await self._write([(key, session)])
         self._put(key, session)
-        self._unsaved.discard(key)
+        del self._unsaved[key]
 
     async def _save(self) -> None:
-        keys = list(self._unsaved)
-        for start in range(0, len(keys), ROWS_PER_WRITE):
-            some = keys[start : start + ROWS_PER_WRITE]
-            async with self._writing:
-                self._unsaved.difference_update(some)
-                try:
-                    await self._write(list(zip(some, await self.load(some), strict=True)))
-                except BaseException:
-                    self._unsaved.update(some)
-                    raise
+        keys, self._unsaved = list(self._unsaved), {}
+        done = 0
+        try:
+            while done < len(keys):
+                async with self._writing:
+                    some = keys[done : done + ROWS_PER_WRITE]
+                    done += await self._write(zip(some, await self.load(some), strict=True))
+        finally:
+            self._unsaved.update(dict.fromkeys(keys[done:]))
         self._failure = ""
 
-    async def _write(self, sessions: list[tuple[str, Session | None]]) -> None:
-        kept = [(key, record.encode(session)) for key, session in sessions if session is not None]
-        gone = [(key,) for key, session in sessions if session is None]
+    async def _write(self, sessions: Iterable[tuple[str, Session | None]]) -> int:
+        """Gives how many it took. All go into one statement: after each, the thread has to wait for the interpreter."""
+        kept, gone, size = list[object](), list[object](), 0
+        for key, session in sessions:
+            if session is None:
+                gone.append(key)
+                continue
+            kept += key, (data := record.encode(session))
+            if (size := size + len(data)) > BYTES_PER_WRITE:
+                break
+        rows, marks = ",".join(["(?,?)"] * (len(kept) // 2)), ",".join("?" * len(gone))
+        save = f"INSERT INTO sessions VALUES {rows} ON CONFLICT (key) DO UPDATE SET record = excluded.record"
         await self._execute(
-            ("INSERT OR REPLACE INTO sessions VALUES (?, ?)", kept), ("DELETE FROM sessions WHERE key = ?", gone)
+            *[(save, kept)] * bool(kept), *[(f"DELETE FROM sessions WHERE key IN ({marks})", gone)] * bool(gone)
         )
+        return len(kept) // 2 + len(gone)
 
-    async def _execute(self, *statements: tuple[str, Sequence[tuple[object, ...]]]) -> None:
+    async def _execute(self, *statements: tuple[str, Sequence[object]]) -> None:
         def write() -> None:
             with self._database:
-                for statement, rows in statements:
-                    self._database.executemany(statement, rows)
+                for statement, values in statements:
+                    self._database.execute(statement, values)
 
         try:
             await asyncio.to_thread(write)

@@ -2,9 +2,10 @@
 
 import asyncio
 from collections import Counter, OrderedDict, deque
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice, takewhile
 
+from gruserve.errors import GruserveError
 from gruserve.sessions.record import Session
 from gruserve.sessions.stores.base import Lifetime, Store
 
@@ -29,10 +30,10 @@ class MemoryStore(Store):
         found = list(map(self._live.get, keys))
         return found if all(found) else list(map(self._tombstones.get, keys, found))
 
-    async def commit(self, keys: Sequence[str], sessions: Sequence[Session]) -> Container[str]:
+    async def commit(self, keys: Sequence[str], sessions: Sequence[Session]) -> Mapping[str, GruserveError | None]:
         """Steps have changed the sessions themselves, so only their order is left to do."""
         deque(map(self._live.move_to_end, keys), maxlen=0)
-        return ()
+        return {}
 
     async def create(self, key: str, old: Session | None, new: Session) -> bool:
         self._make_room(key)

@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: gruserve, type: file, options: {path: /dashboards}}
