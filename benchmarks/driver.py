@@ -20,10 +20,14 @@ BINARY, PING, PONG = 0x82, 0x89, 0x8A
 
 @dataclass
 class Lane:
-    """One connection's conversation. `request(n)` is its nth message, and `count` goes on from run to run."""
+    """One connection's conversation. `request(n)` is its nth message, and `count` goes on from run to run.
+
+    pace: the seconds to its first message and between two, if it is live. One that has to wait for a reply is late.
+    """
 
     request: Callable[[int], bytes]
     websocket_path: Callable[[int], str] | None = None
+    pace: tuple[float, float] | None = None
     count: int = 0
     replies: list[bytes] = field(default_factory=list)
     latencies_s: list[float] = field(default_factory=list)
@@ -67,12 +71,21 @@ class Connection(asyncio.Protocol):
     def talk(self, goes_on: Callable[[Lane], bool]) -> asyncio.Future:
         self.goes_on = goes_on
         self.waiting = asyncio.get_running_loop().create_future()
-        self.send()
+        self.start_s = time.perf_counter()
+        self.send_when_due()
         return self.waiting
 
-    def send(self) -> None:
+    def send_when_due(self) -> None:
+        if (pace := self.lane.pace) is None:
+            self.send()
+        elif (early_s := self.start_s + pace[0] + pace[1] * len(self.lane.replies) - time.perf_counter()) > 0:
+            asyncio.get_running_loop().call_later(early_s, self.send)
+        else:
+            self.send(-early_s)
+
+    def send(self, late_s: float = 0) -> None:
         message = self.lane.request(self.lane.count)
-        self.sent_s = time.perf_counter()
+        self.sent_s = time.perf_counter() - late_s
         self.transport.write(message)
 
     def data_received(self, data: bytes) -> None:
@@ -117,7 +130,7 @@ class Connection(asyncio.Protocol):
         lane.replies.append(reply)
         lane.count += 1
         if self.goes_on(lane):
-            self.send()
+            self.send_when_due()
         else:
             self.waiting.set_result(None)
 

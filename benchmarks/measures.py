@@ -4,24 +4,27 @@ import shutil
 import sys
 import time
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, TypeAlias
 
 import httpx
 import numpy as np
 import redis
+import tritonclient.grpc as triton
 
 from benchmarks.environments import PROGRAMS, run_quietly
 from benchmarks.servers import HOST, Launcher, Server
-from benchmarks.traffic import JsonSteps, LongPrediction, ManySteps, SocketSteps, Traffic
+from benchmarks.traffic import GENERATED, JsonSteps, LongPrediction, ManySteps, SocketSteps, Traffic, id_blocks
 from benchmarks.workload import (
     BULK_ROWS,
+    FEATURES,
     FRAMES,
+    OUTPUTS,
     PERIOD,
     PREDICT_FRAMES,
     STREAMS,
-    VARIANTS,
     Workload,
     check,
     convert_command,
@@ -29,6 +32,7 @@ from benchmarks.workload import (
     keras_files,
 )
 from gruserve.bundle import STEP_GRAPH, open_bundle
+from gruserve.client import Client
 from gruserve.engine.device import CPU, Device, open_session
 from gruserve.engine.model import Model, load_model
 
@@ -51,9 +55,11 @@ class Bench:
         self.launcher = launcher
         self.device = device
         self.seconds = seconds
-        self._variants = {name: Workload(workload.size, workload.scratch, name) for name in VARIANTS} | {
-            "bare": workload
-        }
+        self.variant = cache(
+            lambda name: workload if name == "bare" else Workload(workload.size, workload.scratch, name)
+        )
+        self.engine = cache(self._engine)
+        self._cluster = cache(launcher.cluster)
         self._servers: dict[str, Server] = {}
         self._traffic: dict[tuple[Any, ...], Traffic] = {}
 
@@ -69,14 +75,14 @@ class Bench:
             self._traffic[key] = kind(self.server(name), self._workload_of(name), *arguments)
         return self._traffic[key]
 
-    @cached_property
-    def engine(self) -> Model:
+    def _engine(self, variant: str) -> Model:
         """With the fused graph alone."""
-        fused = shutil.copytree(self.workload.bundle, self.workload.scratch / "fused", ignore=lambda *_: [STEP_GRAPH])
-        return load_model("model", fused, self.device)
+        folder = self.workload.scratch / f"fused {variant}"
+        shutil.copytree(self.variant(variant).bundle, folder, ignore=lambda *_: [STEP_GRAPH])
+        return load_model("model", folder, self.device)
 
     def _workload_of(self, name: str) -> Workload:
-        return self._variants[name.partition(", ")[2] or "bare"]
+        return self.variant(name.partition(", ")[2] or "bare")
 
     def _start(self, name: str) -> Server:
         workload, name = self._workload_of(name), name.partition(", ")[0]
@@ -85,6 +91,9 @@ class Bench:
         bundle = workload.bundle
         if name == "gruserve on Redis":
             return self.launcher.gruserve(bundle, "--store", f"redis://{HOST}:{self.server('Redis').port}")
+        if name.startswith("gruserve on a cluster"):
+            replicas = str(int(name.endswith("with replicas")))
+            return self.launcher.gruserve(bundle, "--store", self._cluster().url, "--store-replicas", replicas)
         if name == "gruserve on the CPU":
             return self.launcher.gruserve(bundle, "--device", "cpu")
         if name == "gruserve with Keras's export":
@@ -93,9 +102,10 @@ class Bench:
             return self.launcher.gruserve(self.workload.bundle_of_pytorch(name.rpartition(" ")[2]))
         if name == "PyTorch behind FastAPI":
             return self.launcher.pytorch(self.workload.weights)
+        name, over_grpc, _ = name.partition(" over gRPC")
         if name.startswith("gruserve"):
-            return self.launcher.gruserve(bundle)
-        return self.launcher.peer(name, bundle / "model.onnx", workload.scalers)
+            return self.launcher.gruserve(bundle, grpc=bool(over_grpc))
+        return self.launcher.peer(name, bundle / "model.onnx", workload.scalers, grpc=bool(over_grpc))
 
 
 def served(bench: Bench, name: str, kind: type[Traffic], *arguments: int) -> Sample:
@@ -108,21 +118,78 @@ def served(bench: Bench, name: str, kind: type[Traffic], *arguments: int) -> Sam
     return {"cpu_us": cpu_us, "wall_us": wall_us, "median_us": median_us, "p99_us": p99_us, "worst_us": worst_us}
 
 
-def bare_engine(bench: Bench, rows: int, frames: int) -> Sample:
+def bare_engine(bench: Bench, rows: int, frames: int, variant: str = "bare") -> Sample:
     """Full batches that are ready in memory. Steps carry their state; predictions start from zeros."""
-    model, sessions = bench.engine, np.arange(rows)
-    x = np.ascontiguousarray(FRAMES[sessions % STREAMS].swapaxes(0, 1)[:, :, None])
+    model, workload, sessions = bench.engine(variant), bench.variant(variant), np.arange(rows)
+    # Of a model with few classes, only the first tokens of the first stream exist.
+    most, sessions = (workload.classes, 0 * sessions) if variant == "characters" else (PERIOD, sessions)
+    values = np.arange(STREAMS * PERIOD, dtype="int32").reshape(STREAMS, -1) if workload.takes_tokens else FRAMES
+    x = np.ascontiguousarray(values[sessions % STREAMS].swapaxes(0, 1)[:, :, None])
     whole, state = FRAMES[sessions % STREAMS, :frames], model.zero_state(rows)
     outputs, deadline_s, start_s = [], time.perf_counter() + bench.seconds / 2, time.process_time()
     while time.perf_counter() < deadline_s:
-        y, *after = model.run({"x": x[len(outputs) % PERIOD] if frames == 1 else whole} | state)
-        outputs.append(y)
+        y, *after = model.run({"x": x[len(outputs) % most] if frames == 1 else whole} | state)
+        outputs.append(y[:, :OUTPUTS].copy())
         if frames == 1:
-            state = dict(zip(state, after, strict=True))
+            state = dict(zip(state, after, strict=True)) if len(outputs) % most else model.zero_state(rows)
     cpu_s = time.process_time() - start_s
-    steps = np.arange(len(outputs)) if frames == 1 else np.full(len(outputs), frames - 1)
-    check("the bare engine", np.array(outputs), bench.workload.answers(sessions, steps[:, None]))
+    steps = np.arange(len(outputs)) % most if frames == 1 else np.full(len(outputs), frames - 1)
+    wanted = workload.answers(sessions, steps[:, None])
+    check(
+        "the bare engine",
+        np.array(outputs),
+        workload.scores(wanted, np.arange(OUTPUTS)) if workload.classes else wanted,
+    )
     return {"cpu_us": 1e6 * cpu_s / (rows * len(outputs))}
+
+
+def lone_text(bench: Bench, by: str) -> Sample:
+    """Wall time of the Python client, which asks for all the tokens at once, or picks each itself."""
+    with Client(f"http://{HOST}:{bench.server('gruserve, characters').port}") as client, client.session() as session:
+        times_s = []
+        for _ in range(3):
+            session.reset()
+            tokens, start_s = [1], time.perf_counter()
+            if by == "the server":
+                tokens += session.step(tokens, generate={"frames": GENERATED}).generated.tolist()
+            while len(tokens) <= GENERATED:
+                tokens.append(int(session.step(tokens[-1:]).output.argmax()))
+            times_s.append(time.perf_counter() - start_s)
+            bench.variant("characters").check_generated(by, tokens, 1)
+    return {"wall_ms": 1e3 * float(np.median(times_s))}
+
+
+def over_grpc(bench: Bench, name: str) -> Sample:
+    """Triton's own client, with 64 sequences on one stream and a step of each in flight."""
+    server, sequences, first_id = bench.server(f"{name} over gRPC"), 64, next(id_blocks)
+    arrived: SimpleQueue[Any] = SimpleQueue()
+    outputs: list[list[np.ndarray]] = [[] for _ in range(sequences)]
+    with triton.InferenceServerClient(f"{HOST}:{server.grpc_port}") as client:
+
+        def send(session: int) -> None:
+            step = len(outputs[session])
+            x = triton.InferInput("x", [1, 1, FEATURES], "FP32")
+            x.set_data_from_numpy(FRAMES[None, session % STREAMS, step % PERIOD, None])
+            sequence = {"sequence_id": first_id + session, "sequence_start": not step, "request_id": str(session)}
+            client.async_stream_infer("step" if name == "Triton" else "model", [x], **sequence)
+
+        client.start_stream(lambda result, error: arrived.put(error or result))
+        for seconds in WARM_UP_SHARE * bench.seconds, bench.seconds:
+            before_s, before, deadline_s = server.cpu_s(), sum(map(len, outputs)), time.perf_counter() + seconds
+            for session in range(in_flight := sequences):
+                send(session)
+            while in_flight:
+                if isinstance(result := arrived.get(timeout=60), Exception):
+                    raise result
+                outputs[session := int(result.get_response().id)].append(result.as_numpy("y")[0])
+                if time.perf_counter() < deadline_s:
+                    send(session)
+                else:
+                    in_flight -= 1
+            cpu_s = server.cpu_s() - before_s
+    for session, own in enumerate(outputs):
+        check(name, np.array(own), bench.workload.answers(np.array(session), np.arange(len(own))))
+    return {"cpu_us": 1e6 * cpu_s / (sum(map(len, outputs)) - before)}
 
 
 def pytorch(bench: Bench) -> Sample:
@@ -228,7 +295,7 @@ def one_row(bench: Bench, by: str, frames: int) -> Sample:
     if by == "Keras":
         graph = workload.export
     else:
-        graph, feeds = workload.bundle / "model.onnx", feeds | bench.engine.zero_state(1)
+        graph, feeds = workload.bundle / "model.onnx", feeds | bench.engine("bare").zero_state(1)
     session = open_session(str(graph), CPU)
     check(by, session.run(None, feeds)[0][0], workload.answers(np.array(0), np.array(frames - 1)))
     calls, deadline_s, start_s = 0, time.perf_counter() + bench.seconds / 5, time.process_time()

@@ -6,15 +6,18 @@ from typing import Any
 
 from benchmarks import measures
 from benchmarks.traffic import (
+    GENERATED,
     BinaryPredictions,
     BulkPredictions,
+    Generations,
     JsonPredictions,
     JsonSteps,
     ManySteps,
     NamedSteps,
     SocketSteps,
+    TopSteps,
 )
-from benchmarks.workload import BULK_ROWS, PREDICT_FRAMES, SIZES, WINDOW
+from benchmarks.workload import BULK_ROWS, PREDICT_FRAMES, SIZES, TOP, WINDOW
 
 MAIN_SIZE = "2x128"
 GPU_SIZE = "2x1024"
@@ -78,10 +81,12 @@ def step_rows() -> list[Row]:
         served(f"gruserve, {v}", JsonSteps, 64, label="without") for v in ("tokens and labels", "tokens")
     )
     windows, whole = served("gruserve, a window", ManySteps, 1), Measure(measures.bare_engine, (64, WINDOW))
+    over_grpc = (Measure(measures.over_grpc, (name,)).figure(name) for name in ("gruserve", "Triton"))
     return [
         *rows,
         Row("mosec", "HTTP JSON step", bare, mosec, 0.5, {"1x32": 0.5, "2x512": 0.8}),
         Row("step256", "HTTP JSON step, 256 sessions", crowded, triton, 1 / 2),
+        Row("grpc", "Step over `ModelStreamInfer`", *over_grpc, 0.8),
         Row("websocket", "WebSocket binary step", served("gruserve", SocketSteps, 64), mosec, 1),
         Row("stream", "`WS /stream` step, 64 in a message", many, engine, 1.4, {"1x32": 4, "2x512": 1.4}),
         Row("scalers", "HTTP JSON step with scalers", scaled, bare, 1.15),
@@ -89,6 +94,26 @@ def step_rows() -> list[Row]:
         Row("scalers", "`WS /stream` step with scalers", many_scaled, many, 1.15),
         Row("labels", "HTTP JSON step of a token, with labels", labelled, tokens, 1.2),
         Row("window", f"`WS /stream` step with a window of {WINDOW}", windows, whole.figure("the bare engine"), 1.15),
+    ]
+
+
+def generation_rows() -> list[Row]:
+    frame, scores = (
+        Measure(measures.bare_engine, (64, 1, v)).figure("the bare engine") for v in ("characters", "items")
+    )
+    best, sampled = (served("gruserve, characters", Generations, 64, among) for among in (1, TOP))
+    lone = (Measure(measures.lone_text, (by,)).figure(by, "wall_ms") for by in ("the server", "the client's loop"))
+    return [
+        Row("generate", "A generated token, with 64 callers", best, frame, 2),
+        Row("generate", f"The same, sampled with `top_k` of {TOP}", sampled, frame, 2),
+        Row("generate", f"{GENERATED} tokens for a lone caller", *lone, 1 / 5),
+        Row(
+            "top",
+            f"Step with `top` of {TOP}, among 50,000 classes",
+            served("gruserve, items", TopSteps, 64),
+            scores,
+            1.3,
+        ),
     ]
 
 
@@ -119,9 +144,12 @@ def redis_rows() -> list[Row]:
     steps, memory = Measure(measures.on_redis), Measure(measures.redis_memory, max_rounds=1)
     in_memory, state = served("gruserve", JsonSteps, 64, label="in memory"), memory.figure("the state", "state_bytes")
     many = (served(name, ManySteps, 1, label="in memory") for name in ("gruserve on Redis", "gruserve"))
+    sharded, waiting = (served(f"gruserve on a cluster{wait}", JsonSteps, 64) for wait in ("", " with replicas"))
     return [
         Row("redis", "Step on the Redis store", steps.figure(""), in_memory, 3),
         Row("redis", "The same, with Redis's own CPU", steps.figure("", "both_cpu_us"), in_memory),
+        Row("cluster", "Step on a cluster of three primaries", sharded, steps.figure("on one Redis"), 1.3),
+        Row("cluster", "The same, with `--store-replicas 1`", waiting, steps.figure("on one Redis"), 1.5),
         Row("redis-stream", "`WS /stream` step on Redis", *many, 2),
         Row("redis-size", "Redis's memory for a session", memory.figure("", "session_bytes"), state),
         Row("redis-size", "Redis's network traffic for a step", steps.figure("", "network_bytes"), state),
@@ -192,7 +220,8 @@ def gpu_rows() -> list[Row]:
     ]
 
 
-ROWS = [*step_rows(), *predict_rows(), *latency_rows(), *redis_rows(), *memory_rows(), *keras_rows(), *source_rows()]
+ROWS = [*step_rows(), *generation_rows(), *predict_rows(), *latency_rows(), *redis_rows(), *memory_rows()]
+ROWS += [*keras_rows(), *source_rows()]
 GPU_ROWS = gpu_rows()
 GROUPS = list(dict.fromkeys(row.group for row in ROWS + GPU_ROWS))
 

@@ -12,20 +12,22 @@ import sys
 import sysconfig
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import httpx
 
 from benchmarks.environments import PROGRAMS, clean_environment, python_for, site_packages
+from tests.support.servers import free_port
+from tests.system.faults.groups import Cluster, ask
 
 HOST = "127.0.0.1"
 START_LIMIT_S = 180
 TRITON_CONFIG = """
 backend: "python"
 max_batch_size: {batch}
-input [{{ name: "x", data_type: TYPE_FP32, dims: [-1, 32] }}]
-output [{{ name: "y", data_type: TYPE_FP32, dims: [8] }}]
+input [{{ name: "x", data_type: TYPE_FP32, dims: [-1, -1] }}]
+output [{{ name: "y", data_type: TYPE_FP32, dims: [-1] }}]
 instance_group [{{ count: 1, kind: KIND_CPU }}]
 """
 TRITON_MODELS = {
@@ -41,6 +43,7 @@ class Server:
     name: str
     port: int
     leader: int
+    grpc_port: int | None = None
 
     def cpu_s(self) -> float:
         """From each process's own CPU clock, which is exact; /proc counts in ticks of 10 ms."""
@@ -72,29 +75,40 @@ class Launcher(contextlib.ExitStack):
         self._scratch = scratch
         self._gpu = gpu
 
-    def gruserve(self, path: Path, *options: str) -> Server:
-        port = _free_port()
+    def gruserve(self, path: Path, *options: str, grpc: bool = False) -> Server:
+        port, grpc_port = free_port(), free_port() if grpc else None
         command = [sys.executable, "-m", "gruserve", "serve", path, "--host", HOST, "--port", port]
         command += ["--device", "cpu" if self._gpu is None else f"cuda:{self._gpu}", *options]
         command += ["--bundle-dir", self._scratch / "bundles", "--max-sessions", 200_000, "--idle-timeout", 7200]
-        return self.enter_context(self._running("gruserve", port, command, {}, "/health/ready"))
+        command += ["--grpc-port", grpc_port] * grpc
+        server = self.enter_context(self._running("gruserve", port, command, {}, "/health/ready"))
+        return replace(server, grpc_port=grpc_port)
+
+    def cluster(self) -> Cluster:
+        """That of the fault run, but with no persistence, like the one Redis, and in no hurry to fail over."""
+        (folder := self._scratch / f"cluster-{free_port()}").mkdir()
+        (cluster := self.enter_context(Cluster(folder))).wait()
+        for node in cluster.nodes:
+            ask(node, "CONFIG", "SET", "appendonly", "no", "cluster-node-timeout", 15_000, "save", "")
+        return cluster
 
     def redis(self) -> Server:
         program = shutil.which("redis-server") or shutil.which("valkey-server")
         if program is None:
             raise SystemExit("the redis rows need redis-server; install it, or leave them out with --rows")
-        port = _free_port()
+        port = free_port()
         command = [program, "--bind", HOST, "--port", port, "--save", "", "--dir", self._scratch]
         return self.enter_context(self._running("Redis", port, command, {}, None))
 
     def pytorch(self, weights: Path) -> Server:
-        port = _free_port()
+        port = free_port()
         command = [sys.executable, PROGRAMS / "fastapi_server.py", port, "pytorch_models"]
         variables = {"PEER_WEIGHTS": str(weights)}
         return self.enter_context(self._running("FastAPI", port, command, variables, "/openapi.json"))
 
-    def peer(self, name: str, graph: Path, scalers: dict[str, object]) -> Server:
-        python, port = python_for(name, self._gpu is not None), _free_port()
+    def peer(self, name: str, graph: Path, scalers: dict[str, object], grpc: bool = False) -> Server:
+        grpc_port = free_port() if grpc else None
+        python, port = python_for(name, self._gpu is not None), free_port()
         variables = {"PEER_GRAPH": str(graph), "PEER_GPU": "" if self._gpu is None else str(self._gpu)}
         variables["PEER_SCALERS"] = json.dumps(scalers)
         if name == "FastAPI":
@@ -104,15 +118,15 @@ class Launcher(contextlib.ExitStack):
             command += ["--timeout", 60_000, "--log-level", "error", "--path", self._scratch / f"mosec-{port}"]
             ready = "/"
         else:
-            command, ready = self._triton_command(python, port), "/v2/models/step/ready"
+            command, ready = self._triton_command(python, port, grpc_port), "/v2/models/step/ready"
             variables |= {
                 "PATH": f"{python.parent}:{os.environ['PATH']}",
                 "PYTHONPATH": str(site_packages(python)),
                 "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"),
             }
-        return self.enter_context(self._running(name, port, command, variables, ready))
+        return replace(self.enter_context(self._running(name, port, command, variables, ready)), grpc_port=grpc_port)
 
-    def _triton_command(self, python: Path, port: int) -> list[object]:
+    def _triton_command(self, python: Path, port: int, grpc_port: int | None) -> list[object]:
         home = site_packages(python) / "pytriton" / "tritonserver"
         stub = home / "python_backend_stubs" / sysconfig.get_python_version() / "triton_python_backend_stub"
         if not (home / "backends" / "python" / stub.name).exists():
@@ -132,7 +146,7 @@ class Launcher(contextlib.ExitStack):
             f"--backend-directory={home / 'backends'}",
             f"--http-address={HOST}",
             f"--http-port={port}",
-            "--allow-grpc=false",
+            *([f"--grpc-address={HOST}", f"--grpc-port={grpc_port}"] if grpc_port else ["--allow-grpc=false"]),
             "--allow-metrics=false",
             "--http-thread-count=2",
             "--exit-timeout-secs=1",
@@ -178,8 +192,3 @@ def _is_ready(port: int, path: str | None) -> bool:
         return path is None or httpx.get(f"http://{HOST}:{port}{path}", trust_env=False).is_success
     except (OSError, httpx.HTTPError):
         return False
-
-
-def _free_port() -> int:
-    with socket.create_server((HOST, 0)) as probe:
-        return probe.getsockname()[1]

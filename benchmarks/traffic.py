@@ -4,7 +4,7 @@ import itertools
 import json
 import struct
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import orjson
@@ -22,23 +22,30 @@ from benchmarks.workload import (
     PERIOD,
     PREDICT_FRAMES,
     STREAMS,
+    TOP,
     Workload,
     check,
 )
 
-FRAME_JSON = [[json.dumps(values).encode() for values in stream] for stream in FRAMES.tolist()]
-NAMED_JSON = [[json.dumps(dict(zip(NAMES, frame, strict=True))).encode() for frame in each] for each in FRAMES.tolist()]
-TOKEN_JSON = [[b"%d" % (stream * PERIOD + step) for step in range(PERIOD)] for stream in range(STREAMS)]
+GENERATED = 200
 STEP_REPLY = np.dtype([("step", "<u8"), ("frames", "<u8"), ("y", "<f4", OUTPUTS)])
-TRITON_INPUT = b'"inputs":[{"name":"x","datatype":"FP32","shape":[1,%d,32],"data":%b}]'
+TRITON_INPUT = b'"inputs":[{"name":"x","datatype":"FP32","shape":[1,%d,%d],"data":%b}]'
 OUTPUT_OF = {
-    "gruserve": lambda reply: reply["outputs"]["y"],
+    "gruserve": lambda reply: np.concatenate(list(reply["outputs"].values()), None),
     "Triton": lambda reply: reply["outputs"][0]["data"],
     "mosec": lambda reply: reply["y"],
     "FastAPI": lambda reply: reply["y"],
 }
 
-_id_blocks = itertools.count(1_000_000, 1_000_000)
+id_blocks = itertools.count(1_000_000, 1_000_000)
+
+
+@cache
+def texts_of(workload: Workload, by_name: bool = False) -> list[list[bytes]]:
+    """Each stream's frames, in JSON."""
+    values = np.arange(STREAMS * PERIOD).reshape(STREAMS, -1) if workload.takes_tokens else workload.frames
+    as_sent = (lambda frame: dict(zip(NAMES, frame, strict=True))) if by_name else (lambda frame: frame)
+    return [[json.dumps(as_sent(frame)).encode() for frame in stream] for stream in values.tolist()]
 
 
 class Traffic:
@@ -68,12 +75,14 @@ class Traffic:
     def expected(self, lane: int, numbers: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
+    def verify(self, lane: int, numbers: np.ndarray, replies: list[bytes]) -> None:
+        check(self.server.name, self.read(replies), self.expected(lane, numbers))
+
     def run(self, goes_on: Callable[[Lane, float], bool], beside: tuple[Lane, ...] = ()) -> float:
         """Returns the server's CPU-µs per unit."""
         cpu_s = drive(self.server, [*self.lanes, *beside], goes_on)
         for index, lane in enumerate(self.lanes):
-            numbers = np.arange(lane.count - len(lane.replies), lane.count)
-            check(self.server.name, self.read(lane.replies), self.expected(index, numbers))
+            self.verify(index, np.arange(lane.count - len(lane.replies), lane.count), lane.replies)
         return 1e6 * cpu_s / self.units_done()
 
     def run_for(self, seconds: float) -> float:
@@ -93,11 +102,13 @@ class Traffic:
 class JsonSteps(Traffic):
     """One frame a step. With more sessions than lanes, each lane visits its share in turn."""
 
+    extras = b""
+
     def __init__(self, server: Server, workload: Workload, sessions: int, lanes: int | None = None) -> None:
         super().__init__(server, workload, lanes or sessions)
         self.share = sessions // len(self.lanes)
-        self.texts = TOKEN_JSON if workload.takes_tokens else FRAME_JSON
-        self.first_id = next(_id_blocks)
+        self.texts = texts_of(workload)
+        self.first_id = next(id_blocks)
         if server.name == "gruserve":
             self._create(sessions)
 
@@ -106,10 +117,11 @@ class JsonSteps(Traffic):
         session = lane * self.share + turn
         values, session_id = self.texts[session % STREAMS][step % PERIOD], self.first_id + session
         if self.server.name == "gruserve":
-            return post(f"/sessions/{session_id}/steps", b'{"inputs":[%b],"step":%d}' % (values, step))
+            return post(f"/sessions/{session_id}/steps", b'{"inputs":[%b],"step":%d%b}' % (values, step, self.extras))
         if self.server.name == "Triton":
             sequence = b'"sequence_id":%d%b' % (session_id, b"" if step else b',"sequence_start":true')
-            return post("/v2/models/step/infer", b'{"parameters":{%b},%b}' % (sequence, TRITON_INPUT % (1, values)))
+            inputs = TRITON_INPUT % (1, self.workload.frames.shape[-1], values)
+            return post("/v2/models/step/infer", b'{"parameters":{%b},%b}' % (sequence, inputs))
         return post("/step", b'{"session":%d,"inputs":[%b]}' % (session_id, values))
 
     def expected(self, lane: int, numbers: np.ndarray) -> np.ndarray:
@@ -130,7 +142,37 @@ class NamedSteps(JsonSteps):
 
     def __init__(self, server: Server, workload: Workload, sessions: int) -> None:
         super().__init__(server, workload, sessions)
-        self.texts = NAMED_JSON
+        self.texts = texts_of(workload, by_name=True)
+
+
+class TopSteps(JsonSteps):
+    extras = b',"top":%d' % TOP
+
+    def verify(self, lane: int, numbers: np.ndarray, replies: list[bytes]) -> None:
+        tops = [orjson.loads(reply)["top"]["y"] for reply in replies]
+        indices, scores = (np.array([top[key] for top in tops]) for key in ("indices", "scores"))
+        check(self.server.name, scores, np.array([self.workload.best_scores(lane, step) for step in numbers]))
+        check(self.server.name, scores, self.workload.scores(self.expected(lane, numbers), indices))
+
+
+class Generations(Traffic):
+    """Each `/predict` sends one token. With `among` above 1, the next ones are sampled from so many."""
+
+    units = GENERATED
+
+    def __init__(self, server: Server, workload: Workload, lanes: int, among: int) -> None:
+        super().__init__(server, workload, lanes)
+        asked = {"frames": GENERATED} | ({"temperature": 0.8, "top_k": among, "seed": 1} if among > 1 else {})
+        self.messages = [post("/predict", orjson.dumps({"inputs": [[n]], "generate": asked})) for n in range(STREAMS)]
+        self.check_once = cache(lambda *tokens: workload.check_generated(server.name, list(tokens), among))
+
+    def request(self, lane: int, number: int) -> bytes:
+        return self.messages[(lane + number) % STREAMS]
+
+    def verify(self, lane: int, numbers: np.ndarray, replies: list[bytes]) -> None:
+        rows = np.array([orjson.loads(reply)["generated"] for reply in replies]).reshape(len(replies), GENERATED)
+        for number, row in zip(numbers, rows, strict=True):
+            self.check_once((lane + number) % STREAMS, *row)
 
 
 class SocketSteps(JsonSteps):
@@ -158,8 +200,8 @@ class ManySteps(JsonSteps):
         super().__init__(server, workload, lanes * self.units, lanes)
         self.sessions = np.arange(lanes * self.units).reshape(lanes, self.units)
         self.ids = [b"\n".join(b"%d" % (self.first_id + session) for session in row) for row in self.sessions]
-        self.frames = [FRAMES[row % STREAMS].swapaxes(0, 1).copy() for row in self.sessions]
-        self.sizes = struct.pack("<I", 4 * FEATURES) * self.units
+        self.frames = [workload.frames[row % STREAMS].swapaxes(0, 1).copy() for row in self.sessions]
+        self.sizes = struct.pack("<I", 4 * workload.frames.shape[-1]) * self.units
         for lane in self.lanes:
             lane.websocket_path = lambda _: "/stream"
 
@@ -171,7 +213,8 @@ class ManySteps(JsonSteps):
         for reply in replies:
             if (np.frombuffer(reply, "<u4", self.units, 8) != 200).any():
                 raise AssertionError(f"a step of /stream was refused: {reply[8 + 8 * self.units :][:500]!r}")
-        return np.array([np.frombuffer(reply, STEP_REPLY, offset=8 + 8 * self.units)["y"] for reply in replies])
+        values = np.array([np.frombuffer(reply, "<f4", offset=8 + 8 * self.units) for reply in replies])
+        return values.reshape(len(replies), self.units, -1)[..., STEP_REPLY.fields["y"][1] // 4 :]
 
     def expected(self, lane: int, numbers: np.ndarray) -> np.ndarray:
         return self.workload.answers(self.sessions[lane], numbers[:, None])
@@ -183,9 +226,9 @@ class JsonPredictions(Traffic):
         self.messages = [self.message(stream, PREDICT_FRAMES) for stream in range(STREAMS)]
 
     def message(self, stream: int, frames: int) -> bytes:
-        values = b"[[%b]]" % b",".join(itertools.islice(itertools.cycle(FRAME_JSON[stream]), frames))
+        values = b"[[%b]]" % b",".join(itertools.islice(itertools.cycle(texts_of(self.workload)[stream]), frames))
         if self.server.name == "Triton":
-            return post("/v2/models/predict/infer", b"{%b}" % (TRITON_INPUT % (frames, values)))
+            return post("/v2/models/predict/infer", b"{%b}" % (TRITON_INPUT % (frames, FEATURES, values)))
         return post("/predict", b'{"inputs":%b}' % values)
 
     def request(self, lane: int, number: int) -> bytes:

@@ -3,6 +3,7 @@
 import shutil
 import sys
 from functools import cache, cached_property
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,12 @@ VARIANTS = {
     "tokens": "",
     "tokens and labels": f"[output]\nlabels = {LABELS}\n",
     "a window": f"window = {WINDOW}\n",
+    "characters": "",
+    "items": "",
 }
+# The variants that score classes. Their tokens stand for the first so many frames, as far as there are any.
+CLASSES = {"characters": 96, "items": 50_000}
+TOP = 20
 
 
 @cache
@@ -66,18 +72,24 @@ def check(who: str, got: np.ndarray, expected: np.ndarray) -> None:
 
 
 class Workload:
+    """Where it scores classes, its `answers` are the last layer's state, of which `scores` makes the rest."""
+
+    frames = FRAMES
+
     def __init__(self, size: str, scratch: Path, variant: str = "bare") -> None:
         self.size, self.variant = size, variant
         self.scratch = scratch
-        self.takes_tokens = variant.startswith("tokens")
+        self.classes = CLASSES.get(variant)
+        self.takes_tokens = variant.startswith("tokens") or bool(self.classes)
         self.scalers = SCALERS if variant == "scalers" else {}
-        self.checkpoint = keras_files() / f"{size}{'-tokens' * self.takes_tokens}.keras"
-        self.weights = keras_files() / f"{size}.npz"
+        self.weights = keras_files() / (f"{size}-{self.classes}.npz" if self.classes else f"{size}.npz")
+        self.checkpoint = self.weights.with_name(f"{self.weights.stem}{'-tokens' * variant.startswith('tokens')}.keras")
         with np.load(self.weights) as arrays:
             *recurrent, self._kernel, self._bias = (array.astype("float64") for array in arrays.values())
         self._layers = [recurrent[start : start + 3] for start in range(0, len(recurrent), 3)]
         self._states = self._zeros(STREAMS)
-        self._answers = np.empty((0, STREAMS, OUTPUTS))
+        self._answers = np.empty((0, STREAMS, len(self._kernel) if self.classes else OUTPUTS))
+        self._best: dict[int, np.ndarray] = {}
         self.state_bytes = 4 * sum(state.shape[1] for state in self._states)
 
     @cached_property
@@ -119,6 +131,25 @@ class Workload:
             self._answers = np.concatenate([self._answers, further])
         return self._answers[steps, sessions % STREAMS]
 
+    def scores(self, states: np.ndarray, classes: np.ndarray) -> np.ndarray:
+        """[..., units] and [..., K] give [..., K]."""
+        return np.einsum("...u,u...k->...k", states, self._kernel[:, classes]) + self._bias[classes]
+
+    def best_scores(self, session: int, step: int) -> np.ndarray:
+        """The TOP highest, from the highest down."""
+        if step not in self._best:
+            scores = self.answers(np.arange(STREAMS), np.array(step)) @ self._kernel + self._bias
+            self._best[step] = np.sort(np.partition(scores, -TOP)[:, -TOP:])[:, ::-1]
+        return self._best[step][session % STREAMS]
+
+    def check_generated(self, who: str, tokens: list[int], among: int) -> None:
+        """Each token after the first must be among the highest so many, given those before it."""
+        states, table = self._zeros(1), FRAMES.reshape(-1, FEATURES)
+        for token, following in pairwise(tokens):
+            scores = self._advance(states, table[token][None])[0] @ self._kernel + self._bias
+            if scores[following] < np.sort(scores)[-among] - TOLERANCE:
+                raise AssertionError(f"{who} generated a token that it should not have")
+
     @cached_property
     def long_answer(self) -> np.ndarray:
         """What LONG_FRAMES of the first stream give."""
@@ -151,4 +182,4 @@ class Workload:
             update, reset = gates[:, :units], gates[:, units:]
             h[:] = update * h + (1 - update) * np.tanh(from_x[:, 2 * units :] + reset * from_h[:, 2 * units :])
             x = h
-        return x @ self._kernel + self._bias
+        return x.copy() if self.classes else x @ self._kernel + self._bias

@@ -9,10 +9,10 @@ import numpy as np
 SIZES = {"1x32": [32], "2x128": [128, 128], "2x512": [512, 512], "2x1024": [1024, 1024]}
 
 
-def stack(frames, units: list[int]):
+def stack(frames, units: list[int], outputs: int = 8):
     for number, width in enumerate(units, 1):
         frames = keras.layers.GRU(width, return_sequences=number < len(units), bias_initializer="random_normal")(frames)
-    return keras.layers.Dense(8, bias_initializer="random_normal", name="y")(frames)
+    return keras.layers.Dense(outputs, bias_initializer="random_normal", name="y")(frames)
 
 
 def write(folder: Path) -> None:
@@ -28,6 +28,12 @@ def write(folder: Path) -> None:
         looking_up = keras.Model(tokens, stack(keras.layers.Embedding(*frames.shape)(tokens), units))
         looking_up.set_weights([frames, *model.get_weights()])
         looking_up.save(folder / f"{size}-tokens.keras")
+    for classes in 96, 50_000:
+        tokens, table = keras.Input((None,), dtype="int32", name="x"), frames[:classes]
+        model = keras.Model(tokens, stack(keras.layers.Embedding(*table.shape)(tokens), SIZES["2x128"], classes))
+        model.set_weights([table, *model.get_weights()[1:]])
+        model.save(folder / f"2x128-{classes}.keras")
+        np.savez(folder / f"2x128-{classes}.npz", *model.get_weights()[1:])
     tokens = keras.Input((None,), dtype="int32", name="tokens")
     model = keras.Model(tokens, stack(keras.layers.Embedding(400_000, 128)(tokens), [128]))
     model.compile("adam", "mse")

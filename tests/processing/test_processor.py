@@ -80,7 +80,7 @@ def test_a_tokenizer_with_more_words_than_the_model_is_refused(tmp_path):
 def test_a_vectorizer_is_listed_as_the_source_took_its_strings(shape, listed):
     vectorizer = text_vectorizer({}, VOCABULARY, input_shape=shape)
     applied = Processor(WORDS, Processing(inputs=(InputProcessing("x", vectorizer=vectorizer),)))
-    assert applied.describe(WORDS.inputs[0]) == {"name": "x", "dtype": "str", "shape": listed, "text": True}
+    assert applied.describe(WORDS.inputs[0]).items() >= {"dtype": "str", "shape": listed, "text": True}.items()
     assert applied.decode("x", np.array([["Rain"], ["hail roof"]]), batched=True) == [[2, 0], [1, 3]]
     with pytest.raises(BadInput, match="takes text"):
         applied.decode("x", [[2, 3]], batched=True)

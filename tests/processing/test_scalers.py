@@ -15,7 +15,7 @@ from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, QuantileTransforme
 
 from gruserve.checkpoints.pickles import MAX_BYTES, Unreadable
 from gruserve.errors import BadInput, Refusal
-from gruserve.processing.scalers import from_sklearn
+from gruserve.processing.pipelines import from_sklearn
 from tests.processing.building import processing, processor, signature
 
 RAW = np.random.default_rng(0).normal([1000, 0, -5], [20, 1, 0.01], (30, 3))
@@ -107,7 +107,7 @@ def test_features_before_time_are_scaled_along_their_own_axis(tmp_path):
     assert applied.scale("x", np.zeros((1, 2, 2))).tolist() == [[[-1, -1], [-2, -2]]]
 
 
-def test_code_in_a_pickle_is_named_and_never_runs(tmp_path):
+def test_code_in_a_pickle_never_runs(tmp_path):
     class MakesFolder:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
@@ -115,7 +115,9 @@ def test_code_in_a_pickle_is_named_and_never_runs(tmp_path):
     scaler = StandardScaler().fit(RAW)
     scaler.extra = MakesFolder()
     joblib.dump(scaler, tmp_path / "scaler.pkl")
-    with pytest.raises(Refusal, match=r"input\.scaler: .*mkdir.*allow-list"):
+    assert processing(tmp_path, BOTH, SAME_SHAPE).inputs[0].scaler.center == tuple(scaler.mean_)
+    joblib.dump(MakesFolder(), tmp_path / "scaler.pkl")
+    with pytest.raises(Refusal, match=r"input\.scaler: .*mkdir"):
         processing(tmp_path, BOTH, SAME_SHAPE)
     assert not (tmp_path / "ran").exists()
 
@@ -125,8 +127,8 @@ def test_code_in_a_pickle_is_named_and_never_runs(tmp_path):
     [
         (StandardScaler(), "never fitted"),
         (QuantileTransformer(), "QuantileTransformer"),
-        (make_pipeline(StandardScaler()), "Pipeline"),
-        ({"x": StandardScaler().fit(RAW)}, "by itself"),
+        (make_pipeline(StandardScaler()), "Pipeline that was never fitted"),
+        ({"x": StandardScaler().fit(RAW)}, "does not hold one of StandardScaler"),
     ],
 )
 def test_other_saved_objects_are_refused_with_the_cause(saved, cause):

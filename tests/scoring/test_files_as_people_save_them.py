@@ -5,7 +5,7 @@ import pytest
 from gruserve.errors import Refusal
 from gruserve.scoring.header import Wanted
 from gruserve.scoring.lines import TextFile
-from gruserve.scoring.table import read_records
+from gruserve.scoring.table import Reading, Table
 
 CLEAN = "wind speed,température,pressure\n1.5,-0.25,1013\n2,30.125,990.5\n"
 VALUES = [[1.5, -0.25, 1013], [2, 30.125, 990.5]]
@@ -44,8 +44,9 @@ def read(tmp_path):
     def read(content, wanted=NAMED, encoding=None, **dialect):
         (tmp_path / "f").write_bytes(content if isinstance(content, bytes) else content.encode())
         file = TextFile(tmp_path / "f", "f.csv", encoding)
-        records = read_records(file, wanted, [wanted.text] * wanted.count, **dialect)
-        return [record.values for record in records]
+        kinds = ["text" if wanted.text else "number"] * wanted.count
+        table = Table(file, kinds, wanted.names, Reading(keep=wanted.copied, **dialect))
+        return [record.values for record in table.records()]
 
     return read
 
@@ -56,40 +57,40 @@ def test_another_way_of_saving_gives_the_clean_files_values(read, form, wanted):
     assert read(SAME[form], wanted) == VALUES
 
 
-@pytest.mark.parametrize(
-    ("content", "wanted", "message"),
-    [
-        ("a;b;c\n1;2;3\n1;2,345;3\n", UNNAMED, "line 3: '2,345' in column 'b' may be a fraction .* --decimal"),
-        (GERMAN.replace("1013", "1.013"), NAMED, "line 2: '1.013' .* may be a fraction"),
-        (GERMAN + "1;2.5;3\n", NAMED, "line 4: '2.5' .* decimal comma"),
-        (CLEAN.replace(".", ","), NAMED, "line 2: the row has 5 cells, not 3"),
-        (CLEAN + "1,2\n", NAMED, "line 4: the row has 2 cells"),
-        (CLEAN + "1,,3\n", NAMED, "line 4: column 'température' is empty"),
-        (CLEAN + "1,NaN,3\n", NAMED, "line 4: 'NaN' .* not a number"),
-        (CLEAN + "1,1_0,3\n", NAMED, "line 4: '1_0' .* not a number"),
-        (CLEAN + '1,"2,3\n4,5,6\n', NAMED, "line 4: its quotes do not pair up"),
-        (
-            CLEAN.replace("pressure", "presure"),
-            NAMED,
-            "line 1: there is no column 'pressure'; the closest is 'presure'",
-        ),
-        (CLEAN.replace("pressure", "pressure,pressure"), NAMED, "line 1: columns 3 and 4 are both"),
-        (SAME["dates"] + "Total,3.5,29.875,2003.5\n", NAMED, "line 4: the last row is a total"),
-        ("site,400,500,600\nN,4,5,6\n", UNNAMED, "line 1: this may be a header or data"),
-        ("1,2,3\n", NAMED, "line 1: expected a header .* --header-line 0"),
-        ("0,1,2\n4,5,6\n", UNNAMED, "line 1: this may be a header or data"),
-        ("a,b,c\n1,,3\n4,5,6\n", UNNAMED, "line 2"),
-        ("a,b,c\nNA,NA,NA\n4,5,6\n", UNNAMED, "line 2"),
-        ("1,,3\n4,5,6\n", UNNAMED, "line 1"),
-        ("NA,NA,NA\n4,5,6\n", UNNAMED, "line 1"),
-        ("a\nNA\n4\n", Wanted(1), "line 2"),
-        ("1,2\n2,7\n", Wanted(1), "line 1"),
-        ("a,b,c,d\n1,2,3,4\n", UNNAMED, "line 1: 4 columns could go to the model, which takes 3"),
-        (CLEAN.splitlines()[0], NAMED, "no rows of data"),
-        ("", NAMED, "no rows"),
-        (b"PK\x03\x04", NAMED, "workbook"),
-    ],
-)
+DOUBTFUL = [
+    ("a;b;c\n1;2;3\n1;2,345;3\n", UNNAMED, "line 3: '2,345' in column 'b' may be a fraction .* --decimal"),
+    (GERMAN.replace("1013", "1.013"), NAMED, "line 2: '1.013' .* may be a fraction"),
+    (GERMAN + "1;2.5;3\n", NAMED, "line 4: '2.5' .* decimal comma"),
+    (CLEAN.replace(".", ","), NAMED, "line 2: the row has 5 cells, not 3"),
+    (CLEAN + "1,2\n", NAMED, "line 4: the row has 2 cells"),
+    (CLEAN + "1,,3\n", NAMED, "line 4: column 'température' is empty"),
+    (CLEAN + "1,NaN,3\n", NAMED, "line 4: 'NaN' .* not a number"),
+    (CLEAN + "1,1_0,3\n", NAMED, "line 4: '1_0' .* not a number"),
+    (CLEAN + '1,"2,3\n4,5,6\n', NAMED, "line 4: its quotes do not pair up"),
+    (
+        CLEAN.replace("pressure", "presure"),
+        NAMED,
+        "line 1: there is no column 'pressure'; the closest is 'presure'",
+    ),
+    (CLEAN.replace("pressure", "pressure,pressure"), NAMED, "line 1: columns 3 and 4 are both"),
+    (SAME["dates"] + "Total,3.5,29.875,2003.5\n", NAMED, "line 4: the last row is a total"),
+    ("site,400,500,600\nN,4,5,6\n", UNNAMED, "line 1: this may be a header or data"),
+    ("1,2,3\n", NAMED, "line 1: expected a header .* --header-line 0"),
+    ("0,1,2\n4,5,6\n", UNNAMED, "line 1: this may be a header or data"),
+    ("a,b,c\n1,,3\n4,5,6\n", UNNAMED, "line 2"),
+    ("a,b,c\nNA,NA,NA\n4,5,6\n", UNNAMED, "line 2"),
+    ("1,,3\n4,5,6\n", UNNAMED, "line 1"),
+    ("NA,NA,NA\n4,5,6\n", UNNAMED, "line 1"),
+    ("a\nNA\n4\n", Wanted(1), "line 2"),
+    ("1,2\n2,7\n", Wanted(1), "line 1"),
+    ("a,b,c,d\n1,2,3,4\n", UNNAMED, "line 1: 4 columns could go to the model, which takes 3"),
+    (CLEAN.splitlines()[0], NAMED, "no rows of data"),
+    ("", NAMED, "no rows"),
+    (b"PK\x03\x04", NAMED, "workbook"),
+]
+
+
+@pytest.mark.parametrize(("content", "wanted", "message"), DOUBTFUL)
 def test_a_doubtful_file_is_refused_with_the_line_and_the_cause(read, content, wanted, message):
     with pytest.raises(Refusal, match=message):
         read(content, wanted)

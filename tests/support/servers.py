@@ -149,7 +149,7 @@ class Server(Client):
 
 
 @contextmanager
-def running(config, started=lambda loop: None):
+def running(config, started=lambda loop: None, port=0):
     """Gives the port of a uvicorn in a thread."""
     server = uvicorn.Server(config)
 
@@ -157,7 +157,7 @@ def running(config, started=lambda loop: None):
         started(asyncio.get_running_loop())
         await server.serve([listener])
 
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with socket.create_server(("127.0.0.1", port)) as listener:
         runner = asyncio.Runner(loop_factory=config.get_loop_factory())
         thread = threading.Thread(target=lambda: (runner.run(serve(listener)), runner.close()), daemon=True)
         thread.start()
@@ -170,13 +170,13 @@ def running(config, started=lambda loop: None):
 
 
 @contextmanager
-def serving(*paths, **options):
+def serving(*paths, on_port=0, **options):
     clock = Clock()
     with tempfile.TemporaryDirectory() as bundle_dir:
         settings = Settings(**{"paths": paths, "device": "cpu", "bundle_dir": bundle_dir} | options)
         server = Server(0, Context(settings, load_catalog(settings), clock), clock)
         config = uvicorn_config(settings, app_of(server.context))
-        with running(config, lambda loop: setattr(server, "loop", loop)) as server.port:
+        with running(config, lambda loop: setattr(server, "loop", loop), on_port) as server.port:
             yield server
 
 

@@ -65,6 +65,7 @@ class Context:
         scheduler = SharedScheduler(self.metrics)
         self.service: Service = Service(Versions(catalog, settings.limits), self.store, scheduler)
         self.plans: dict[bytes, Plan] = {}
+        self.reading_a_table = asyncio.Lock()
         self.grpc_door: Any = None
         self._workers = metrics_folder and WorkerMetrics(metrics_folder)
         self._stopping = asyncio.Event()

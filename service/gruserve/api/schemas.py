@@ -99,6 +99,10 @@ class TensorReply(Struct):
     scaler: dict[str, list[float]] | None = None
     text: bool = False
     tokens: str | None = None
+    ids: int | None = None
+    pads_to: int | None = None
+    example: str | None = None
+    gaps: bool = False
     optional: bool = False
 
 
@@ -120,6 +124,7 @@ class ModelReply(Struct):
     error: str | None = None
     number: int | None = None
     numbers: list[int] | None = None
+    generates: dict[str, Any] | None = None
     default: bool = False
     generate: dict[str, Any] | None = None
 

@@ -40,6 +40,7 @@ def _check_processing(tensor: Tensor, spec: InputProcessing | OutputProcessing) 
     _require(len(spec.features) in (0, count), f"names {len(spec.features)} of the {count} features of {name!r}")
     if (scaler := spec.scaler) is not None:
         fits = {len(scaler.center), len(scaler.spread)} <= {1, count} and all(scaler.spread)
+        fits &= len(scaler.stages) in (0, 1, count) and sorted(scaler.order) in ([], list(range(count)))
         _require(fits, f"has a scaler that does not fit {name!r}")
     if isinstance(spec, OutputProcessing):
         _require(len(spec.labels) in (0, max(2, count)), f"has {len(spec.labels)} labels for {name!r}")

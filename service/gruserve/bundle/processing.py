@@ -17,12 +17,26 @@ class Record(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     pass
 
 
+class Stage(Record, frozen=True, array_like=True):
+    """One thing that a pipeline does to one feature. `processing/scaling.py` says what the numbers mean."""
+
+    kind: Literal["affine", "clip", "fill", "replace", "box-cox", "yeo-johnson"]
+    first: float
+    second: float = 0.0
+
+
 class Scaler(Record, frozen=True):
-    """The graph works on `(raw - center) / spread`. Each holds one number for each feature, or one for all."""
+    """The graph works on `(raw - center) / spread`. Each holds one number for each feature, or one for all.
+
+    stages: for each feature, what is done to it before that.
+    order: for each of the graph's features, its place among the caller's, if they differ.
+    """
 
     center: tuple[float, ...]
     spread: tuple[float, ...]
     clip: tuple[float, float] | None = None
+    stages: tuple[tuple[Stage, ...], ...] = ()
+    order: tuple[int, ...] = ()
 
 
 class Tokenizer(Record, frozen=True):
@@ -87,7 +101,11 @@ class Generate(Record, frozen=True):
 
 
 class InputProcessing(Record, frozen=True):
-    """vocabulary: each token at its id, or at its place in a one-hot row."""
+    """vocabulary: each token at its id, or at its place in a one-hot row.
+
+    missing: what fills a gap: the previous value, or a number for each feature or for all.
+    other_keys: those that a frame by name may have beside its features; true for any.
+    """
 
     name: str
     features: tuple[str, ...] = ()
@@ -96,6 +114,8 @@ class InputProcessing(Record, frozen=True):
     vectorizer: TextVectorizer | None = None
     lookup: StringLookup | None = None
     vocabulary: tuple[str, ...] = ()
+    missing: Literal["previous"] | tuple[float, ...] = ()
+    other_keys: bool | tuple[str, ...] = ()
 
 
 class OutputProcessing(Record, frozen=True):

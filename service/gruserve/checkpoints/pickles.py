@@ -11,7 +11,7 @@ import pickletools
 import re
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,11 +23,6 @@ from gruserve.bundle import Array
 MAX_BYTES = 16 * 2**20
 MAX_INSTRUCTIONS = 8_000_000
 _ARRAY_WRAPPER = "NumpyArrayWrapper"
-_PLUMBING = re.compile(
-    r"numpy\.(ndarray|dtype|_?core\.(multiarray\.(_reconstruct|scalar)|numeric\._frombuffer))"
-    r"|(sklearn\.externals\.)?joblib\.numpy_pickle\.NumpyArrayWrapper"
-    r"|copy_?reg\._reconstructor|(builtins|__builtin__)\.object|_codecs\.encode"
-)
 _DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
     b"\x78": zlib.decompressobj,
     b"\x1f\x8b": lambda: zlib.decompressobj(wbits=31),
@@ -79,10 +74,10 @@ class PickledObject:
         return self.path.rpartition(".")[2]
 
 
-def read_pickle(data: bytes, classes: Collection[str]) -> Any:
-    """A small file, which may be compressed. `classes` are the dotted names allowed beside NumPy's arrays."""
+def read_pickle(data: bytes) -> Any:
+    """A small file, which may be compressed."""
     with parsing("pickle or joblib file"):
-        return _OfClasses(io.BytesIO(_decompress(data)), classes).run()
+        return Unpickler(io.BytesIO(_decompress(data))).run()
 
 
 @contextmanager
@@ -254,17 +249,6 @@ class Unpickler:
         target.payload = self.stream.read(size)
         if len(target.payload) != size:
             raise ValueError("an array is cut short")
-
-
-class _OfClasses(Unpickler):
-    def __init__(self, stream: io.BytesIO, classes: Collection[str]) -> None:
-        super().__init__(stream)
-        self._classes = classes
-
-    def named(self, path: str) -> Name:
-        if path not in self._classes and not _PLUMBING.fullmatch(path):
-            raise Unreadable(f"names {path[:200]!r}, which is not on the allow-list")
-        return Name(path)
 
 
 class _Stack(list[Any]):

@@ -14,6 +14,8 @@ from gruserve.cli.options import add_reading_options, reading_options
 from gruserve.errors import Refusal
 from gruserve.library import Model, load
 from gruserve.scoring.job import STANDARD_INPUT, Job, score_file
+from gruserve.scoring.table import Reading
+from gruserve.scoring.times import ORDERS
 
 DECIMAL_MARKS = {"point": ".", "comma": ","}
 
@@ -24,6 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("file", type=Path, metavar="FILE.csv", help="one frame, or one text, on each row; - for standard input")
     add("--output", type=Path, metavar="FILE", help="where to write the scores (default: standard output)")
     add("--id", metavar="COLUMN", help="the column that tells series apart; their rows may be interleaved")
+    order = parser.add_mutually_exclusive_group().add_argument
+    order("--time", type=_names, default=[], metavar="COLUMN", help="sort by it; DATE,TIME if those are two columns")
+    order("--file-order", action="store_true", help="take the rows as they are, whatever their dates")
+    add("--dates", choices=ORDERS, help="the order of day, month and year, if the dates don't show it")
     add("--keep", type=_names, action="extend", default=[], metavar="A,B", help="columns to copy to the output")
     add("--columns", type=_names, default=[], metavar="A,B", help="the model's columns, in the model's order")
     add("--window", metavar="N", help="answer on the last N rows (default: model.toml's; 0 for none)")
@@ -42,19 +48,12 @@ def run(arguments: argparse.Namespace) -> None:
     logging.basicConfig(format="gruserve: %(message)s", level=logging.WARNING)
     if arguments.file != STANDARD_INPUT and not os.access(arguments.file, os.R_OK):
         raise Refusal(f"{arguments.file} does not exist, or can't be read")
-    job = Job(
-        file=arguments.file,
-        output=arguments.output,
-        id_column=arguments.id,
-        keep=arguments.keep,
-        columns=arguments.columns,
-        window=None if arguments.window is None else parse_number(arguments.window),
-        last=arguments.last,
-        encoding=arguments.encoding,
-        decimal=DECIMAL_MARKS.get(arguments.decimal),
-        header_line=arguments.header_line,
-        extras=read_extras(arguments.generate, arguments.top),
-    )
+    named = {name: getattr(arguments, name) for name in ("keep", "columns", "time", "dates", "file_order", "encoding")}
+    decimal = DECIMAL_MARKS.get(arguments.decimal)
+    reading = Reading(arguments.id, decimal=decimal, header_line=arguments.header_line, **named)
+    window = None if arguments.window is None else parse_number(arguments.window)
+    extras = read_extras(arguments.generate, arguments.top)
+    job = Job(arguments.file, arguments.output, reading, window, arguments.last, extras)
     try:
         score_file(_load(arguments), job)
     except BrokenPipeError:

@@ -19,10 +19,13 @@ from gruserve.bundle import (
     SAVED_MODEL,
     STEP_GRAPH,
     Manifest,
+    Tensor,
     is_bundle,
     write_manifest,
 )
+from gruserve.bundle.axes import feature_count
 from gruserve.bundle.processing import Processing
+from gruserve.bundle.scores import scores_in
 from gruserve.conversion.exporters.keras import open_keras, write_keras
 from gruserve.conversion.frameworks import Framework, require, require_installed, run_with_frameworks
 from gruserve.conversion.graph.core import Graph
@@ -171,10 +174,34 @@ def write_bundle(
         runtime=program.runtime,
         cuda_graph=(folder / CUDA_GRAPH).exists(),
         processing=processing,
-        warnings=tuple(dict.fromkeys(imported.warnings + hint + blank + toml.warnings)),
+        warnings=tuple(
+            dict.fromkeys(
+                imported.warnings
+                + hint
+                + blank
+                + toml.warnings
+                + _doubts(toml, processing, program.signature.outputs, main)
+            )
+        ),
     )
     write_manifest(folder, manifest)
     return manifest, verified.checks
+
+
+def _doubts(toml: ModelToml, processing: Processing, outputs: Sequence[Tensor], graph: Path) -> tuple[str, ...]:
+    found = [
+        f"{x.name!r} has a vocabulary of numbers; send those as strings, since a number in JSON is a place in it"
+        for x in processing.inputs
+        if any(len(token) > 1 and token.isdecimal() for token in x.vocabulary[-2:])
+    ]
+    for y in processing.outputs:
+        table = toml.outputs.get(y.name) or toml.outputs[None]
+        is_one_value = len(y.labels) == 2 and feature_count(next(t for t in outputs if t.name == y.name)) == 1
+        if is_one_value and table.threshold is None and graph.is_file() and scores_in(graph, y.name) == "logits":
+            found.append(
+                f"{y.name!r} is a logit, and gets its second label above 0.5; for even odds, set threshold = 0"
+            )
+    return tuple(found)
 
 
 def _check_formats(formats: tuple[str, ...], program: Program, graph: Graph | None) -> None:

@@ -34,6 +34,7 @@ def export(
     scaler: Any = None,
     tokenizer: Mapping[str, Any] | None = None,
     vocabulary: Any = None,
+    missing: str | float | Sequence[float] | None = None,
     output_features: Sequence[str] | None = None,
     output_scaler: Any = None,
     labels: Sequence[str] | None = None,
@@ -55,7 +56,13 @@ def export(
     check_format_names(formats)
     document = {
         "window": window,
-        "input": {"features": features, "scaler": scaler, "tokenizer": tokenizer, "vocabulary": vocabulary},
+        "input": {
+            "features": features,
+            "scaler": scaler,
+            "tokenizer": tokenizer,
+            "vocabulary": vocabulary,
+            "missing": missing,
+        },
         "output": {"features": output_features, "scaler": output_scaler, "labels": labels, "threshold": threshold},
         "generate": generate,
         "inputs": inputs,

@@ -76,7 +76,10 @@ class Codec:
 
     def reader(self, role: str, tensor: Tensor, *, batched: bool) -> TensorReader:
         """Raw values keep their digits until they are scaled."""
-        return TensorReader(role, tensor, batched=batched, dtype="float64" if tensor.name in self.scaled else None)
+        scaling = self.scalings[tensor.name] if tensor.name in self.scaled else None
+        return TensorReader(
+            role, tensor, batched=batched, dtype="float64" if scaling else None, gaps=bool(scaling and scaling.fills)
+        )
 
     def with_frames(self, values: Mapping[str, Any], *, batched: bool) -> Mapping[str, Any]:
         """Inputs in the shapes of one call of the source become one frame. Any others come back as the same object."""

@@ -1,6 +1,7 @@
 """A bundle that has been loaded on a device, and has given the right answers there."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from gruserve import fatal
@@ -10,6 +11,7 @@ from gruserve.bundle.laws import zero_state
 from gruserve.engine.costs import estimate_on_cpu, measure_on_gpu, resized, time_run
 from gruserve.engine.cpus import allowed_cpus
 from gruserve.engine.device import CPU, Device
+from gruserve.engine.gaps import filling
 from gruserve.engine.one_frame import with_one_frame_graph
 from gruserve.engine.probes import Probe, read_probe, replay
 from gruserve.engine.runner import Runner, brief, explain_failure, open_runner
@@ -26,18 +28,18 @@ class Model:
     def __init__(self, name: str, bundle: Bundle, runner: Runner, probe: Probe) -> None:
         self.name = name
         self.folder = bundle.folder
-        self.manifest = bundle.manifest
+        run = with_one_frame_graph(runner, probe, bundle.manifest)
+        self.manifest, self._run = filling(bundle.manifest, run)
         self.version = bundle.manifest.version
-        self.signature = bundle.manifest.signature
+        self.signature = self.manifest.signature
         self.device = str(runner.device)
         self.placement = runner.placement
-        self._run = with_one_frame_graph(runner, probe, bundle.manifest)
         self._input_names = [tensor.name for tensor in self.signature.inputs]
-        self.probe = probe
+        self.probe = replace(probe, feeds=self.zero_state(probe.rows) | probe.feeds)
         if runner.device.gpu is None:
             self.costs = estimate_on_cpu(runner.run, probe, self.manifest)
         else:
-            self.costs = measure_on_gpu(runner.run, probe, self.signature)
+            self.costs = measure_on_gpu(runner.run, probe, bundle.manifest.signature)
 
     def run(self, feeds: dict[str, Array]) -> list[Array]:
         """From the tensors of `signature.takes` to those of `signature.gives`, in that order. Values are trusted."""

@@ -46,9 +46,14 @@ def check_nesting(value: Any) -> None:
 
 
 class TensorReader:
-    """`role` is how messages call the tensor: "input" or "state"."""
+    """`role` is how messages call the tensor: "input" or "state". gaps: whether it may hold null or NaN."""
 
-    def __init__(self, role: str, tensor: Tensor, *, batched: bool, dtype: str | None = None) -> None:
+    def __init__(
+        self, role: str, tensor: Tensor, *, batched: bool, dtype: str | None = None, gaps: bool = False
+    ) -> None:
+        self._gaps = gaps
+        may_be_filled = role == "input" and tensor.dtype.startswith("float") and tensor.vocabulary is None
+        self._of_gaps = "; to fill gaps, set input.missing in model.toml" * may_be_filled
         self.tensor = tensor
         self.shape = tensor.shape if batched else without_batch(tensor)
         self.dtype = np.dtype(dtype or tensor.dtype)
@@ -71,8 +76,9 @@ class TensorReader:
             raise self._refusal(f"has no {missing}: it must have shape {self._expected}, but has {list(shape)}")
 
     def check_values(self, array: Array) -> None:
-        if not is_finite(array):
-            raise self._misfit(array, ~np.isfinite(array), f"finite {self.dtype} numbers (no NaN or infinity)")
+        if not is_finite(array) and (wrong := np.isinf(array) if self._gaps else ~np.isfinite(array)).any():
+            way_out = self._of_gaps * bool(np.isnan(array[wrong][0]))
+            raise self._misfit(array, wrong, f"finite {self.dtype} numbers (no NaN or infinity)", way_out)
         if self.dtype.kind == "b" and array.view(np.uint8).max() > 1:
             raise self._misfit(array.view(np.uint8), array.view(np.uint8) > 1, "bytes that are 0 or 1")
         if (size := self.tensor.vocabulary) is not None:
@@ -89,9 +95,9 @@ class TensorReader:
     def _refusal(self, problem: str) -> BadInput:
         return BadInput(f"{self._title} {problem}", tensor=self.tensor.name)
 
-    def _misfit(self, array: Array, wrong: Array, wanted: str) -> BadInput:
+    def _misfit(self, array: Array, wrong: Array, wanted: str, way_out: str = "") -> BadInput:
         place = [int(index) for index in np.unravel_index(wrong.argmax(), wrong.shape)]
-        return self._refusal(f"must hold {wanted}, but has {array[tuple(place)]} at {place}")
+        return self._refusal(f"must hold {wanted}, but has {array[tuple(place)]} at {place}{way_out}")
 
     def _cast(self, array: Array) -> Array:
         if array.dtype == self.dtype:
@@ -162,8 +168,11 @@ class TensorReader:
             if isinstance(value, bool):
                 return value
             raise self._refusal(f"must hold true or false, but has {kind_of(value)} at {place}")
+        if value is None and self._gaps:
+            return np.nan
         if isinstance(value, bool) or not isinstance(value, int | float):
-            raise self._refusal(f"must hold {self.dtype} numbers, but has {kind_of(value)} at {place}")
+            way_out = self._of_gaps * (value is None)
+            raise self._refusal(f"must hold {self.dtype} numbers, but has {kind_of(value)} at {place}{way_out}")
         if self.dtype.kind in "iu" and isinstance(value, float):
             if not value.is_integer():
                 raise self._refusal(f"must hold whole numbers ({self.dtype}), but has {value} at {place}")

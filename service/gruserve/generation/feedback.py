@@ -18,7 +18,7 @@ class Feedback:
     """A frame is flat here, [rows, width], and in the caller's units.
 
     picks: whether a frame is a class. predicted: the feature that each of the output's values fills, if not.
-    beside: the other inputs whose frames must come with each new one.
+    others: the features that it leaves. beside: the other inputs whose frames must come with each new one.
     """
 
     def __init__(self, codec: Codec, input: str | None, output: str | None, kind: str | None) -> None:
@@ -37,11 +37,12 @@ class Feedback:
         self.width, self.classes = _width(self.input, frame_axis(self.input)), _width(self.output, self._last_axis)
         self.frame_shape = _frame_shape(self.input)
         self.is_one_hot = kind == "one_hot" or self.input.name in codec.one_hot
-        self.picks = self.is_one_hot or self.input.vocabulary is not None or np.dtype(self.input.dtype).kind in "iu"
+        self._ids = self.input.vocabulary or len(codec.tokens.get(self.input.name, ()))
+        self.picks = self.is_one_hot or bool(self._ids) or np.dtype(self.input.dtype).kind in "iu"
         self._listed = codec.describe(self.input)
         self._check()
         self.predicted = [] if self.picks else self._predicted()
-        self._others = [] if self.picks else [place for place in range(self.width) if place not in self.predicted]
+        self.others = [] if self.picks else [place for place in range(self.width) if place not in self.predicted]
 
     def last_of(self, output: Array, rows: int) -> Array:
         """[rows, classes], from the graph's own output."""
@@ -67,9 +68,9 @@ class Feedback:
     def read_known(self, known: Any, frames: int) -> dict[str, Array]:
         """[frames, width] for each input that needs any. The features that are predicted are left as zeros."""
         own, names = self.input.name, self._listed.get("features", [])
-        features = [names[place] for place in self._others] if names else [own] * bool(self._others)
+        features = [names[place] for place in self.others] if names else [own] * bool(self.others)
         wanted = [*features, *(tensor.name for tensor in self.beside)]
-        told = ", ".join(wanted[:20]) + (f" (the features {self._others}, as a list)" if own in wanted else "")
+        told = ", ".join(wanted[:20]) + (f" (the features {self.others}, as a list)" if own in wanted else "")
         if known is None and wanted:
             raise cannot(f"{self.output.name!r} does not predict {told}", 'give them in "known"')
         if known is None:
@@ -87,11 +88,11 @@ class Feedback:
             if not isinstance(entry, dict) or entry.keys() != set(wanted):
                 raise BadInput(f'entry {number} of "known" must have exactly {told}')
         found = {}
-        if self._others:
+        if self.others:
             listed = [entry[own] if not names else [entry[name] for name in features] for entry in entries]
             values = [each if isinstance(each, list) else [each] for each in listed]
             found[own] = np.zeros((len(entries), self.width))
-            found[own][:, self._others] = _read(Tensor(own, "float64", ("time", len(self._others))), values)
+            found[own][:, self.others] = _read(Tensor(own, "float64", ("time", len(self.others))), values)
         for tensor in self.beside:
             as_sent = msgspec.structs.replace(tensor, shape=("time", *_frame_shape(tensor)))
             found[tensor.name] = _read(as_sent, [entry[tensor.name] for entry in entries]).reshape(len(entries), -1)
@@ -113,8 +114,8 @@ class Feedback:
         if self.picks and not self.is_one_hot and (self.width != 1 or self.classes == 1):
             raise cannot(f"{name!r} takes {self.width} ids in a frame, and {output.name!r} gives {self.classes} scores")
         # Marks that are never predicted may have the last ids. Far fewer classes are those of a classifier.
-        if limit is not None and not limit // 2 < self.classes <= limit:
-            raise cannot(f"{output.name!r} scores {self.classes} classes, but {name!r} takes {limit} ids")
+        if not self._ids // 2 < self.classes <= (limit or self.classes):
+            raise cannot(f"{output.name!r} scores {self.classes} classes, but {name!r} takes {self._ids} ids")
         tokenizers = [each.tokenizer for each in self.codec.manifest.processing.inputs if each.name == name]
         if any(each and each.length and each.padding == "post" for each in tokenizers):
             raise cannot(f"{name!r} is padded at its end, where new frames would go")
@@ -125,7 +126,8 @@ class Feedback:
         if own and set(own) <= set(names):
             return [names.index(name) for name in own]
         if self.classes == self.width:
-            return list(range(self.width))
+            scalers = [spec.scaler for spec in self.codec.manifest.processing.inputs if spec.name == self.input.name]
+            return list(next((each.order for each in scalers if each and each.order), range(self.width)))
         columns, taken = (list(zip(*each.get("scaler", {}).values(), strict=True)) for each in (takes, gives))
         if (len(columns), len(taken)) == (self.width, self.classes) and all(columns.count(c) == 1 for c in taken):
             return [columns.index(column) for column in taken]

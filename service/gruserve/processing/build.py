@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -32,7 +32,8 @@ from gruserve.processing.model_toml import (
     decode_text,
     names_a_file,
 )
-from gruserve.processing.scalers import Fitted, affine, from_range, from_sklearn
+from gruserve.processing.pipelines import from_sklearn
+from gruserve.processing.scalers import Fitted, affine, from_range
 from gruserve.processing.text import keras_tokenizer
 from gruserve.processing.vocabularies import read_vocabulary, tokens_of
 
@@ -107,6 +108,8 @@ class _Builder:
         self.input_scalers: dict[str, Fitted] = {}
 
     def input(self, key: str, tensor: Tensor, table: InputTable) -> InputProcessing:
+        if (table.vocabulary is not None or table.tokenizer) and (table.missing is not None or table.other_keys):
+            raise self.toml.mistake(key, "an input of text has no gaps and no other keys")
         if table.vocabulary is not None:
             if table.features or table.scaler or table.tokenizer:
                 raise self.toml.mistake(f"{key}.vocabulary", "an input of tokens has no features, scaler or tokenizer")
@@ -118,12 +121,35 @@ class _Builder:
                 raise self.toml.mistake(f"{key}.tokenizer", "an input of text has no features and no scaler")
             return InputProcessing(tensor.name, tokenizer=self._tokenizer(f"{key}.tokenizer", tensor, table.tokenizer))
         features = self._names(f"{key}.features", tensor, table.features)
-        if table.scaler is None:
-            return InputProcessing(tensor.name, features)
-        fitted = self._scaler(f"{key}.scaler", tensor, table.scaler, features)
-        features = features or _column_names(fitted, tensor)
-        self.input_scalers[tensor.name] = Fitted(fitted.scaler, features if len(features) == fitted.width else ())
-        return InputProcessing(tensor.name, features, fitted.scaler)
+        scaler, others = None, list(table.other_keys) if isinstance(table.other_keys, list) else []
+        if table.scaler is not None:
+            fitted = self._scaler(f"{key}.scaler", tensor, table.scaler, features)
+            features, scaler = features or _column_names(fitted, tensor), fitted.scaler
+            self.input_scalers[tensor.name] = Fitted(scaler, features if len(features) == fitted.width else ())
+            others += fitted.dropped
+        if (table.other_keys and not features) or set(features) & set(others):
+            raise self.toml.mistake(
+                f"{key}.other_keys", "expected keys beside the input's features, which must have names"
+            )
+        missing = self._missing(f"{key}.missing", tensor, table.missing)
+        return InputProcessing(
+            tensor.name, features, scaler, missing=missing, other_keys=table.other_keys is True or tuple(others)
+        )
+
+    def _missing(self, key: str, tensor: Tensor, given: Any) -> Any:
+        if given is None:
+            return ()
+        if np.dtype(tensor.dtype).kind != "f" or tensor.vocabulary is not None:
+            raise self.toml.mistake(key, f"{tensor.name!r} does not hold real values, so it can have no gaps")
+        if given == "previous":
+            if frame_axis(tensor) is None or "any" in tensor.shape:
+                raise self.toml.mistake(key, f"{tensor.name!r} has no frames of one size; give a number")
+            return given
+        if len(numbers := _listed(given)) not in (1, feature_count(tensor)) or not all(map(math.isfinite, numbers)):
+            raise self.toml.mistake(
+                key, f"expected one finite number, or one for each of {feature_count(tensor)} features"
+            )
+        return tuple(numbers)
 
     def output(self, key: str, tensor: Tensor, table: OutputTable) -> OutputProcessing:
         labels = None if table.labels is None else self._entries(f"{key}.labels", table.labels)
@@ -140,6 +166,7 @@ class _Builder:
         if table.scaler is None:
             return OutputProcessing(tensor.name, features)
         fitted = self._scaler(f"{key}.scaler", tensor, table.scaler, features)
+        fitted = fitted.select(fitted.scaler.order) if fitted.scaler.order else fitted
         features = features or _column_names(fitted, tensor)
         # An inverse transform does not clip.
         return OutputProcessing(tensor.name, features, scaler=msgspec.structs.replace(fitted.scaler, clip=None))
@@ -194,6 +221,10 @@ class _Builder:
         fitted = self._source(key, table)
         if table.columns is not None:
             fitted = fitted.select([self._column(f"{key}.columns", fitted, column) for column in table.columns])
+        elif features and fitted.arranges and fitted.columns and key.startswith("input"):
+            if set(features) != set(fitted.columns):
+                raise self.toml.mistake(key, f"it takes {', '.join(fitted.columns[:20])}, which are not the features")
+            fitted = fitted.select([fitted.columns.index(name) for name in features], keeps_order=True)
         elif features and set(features) <= set(fitted.columns):
             fitted = fitted.select([fitted.columns.index(name) for name in features])
         elif any(name in features and features.index(name) != i for i, name in enumerate(fitted.columns)):

@@ -58,6 +58,8 @@ class InputTable(_Table, frozen=True):
     scaler: str | ScalerTable | None = None
     tokenizer: TokenizerTable | None = None
     vocabulary: Entries | None = None
+    missing: Literal["previous"] | Numbers | None = None
+    other_keys: bool | Names | None = None
 
 
 class OutputTable(_Table, frozen=True):

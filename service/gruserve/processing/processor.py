@@ -1,19 +1,22 @@
 """Applies a model's processing: what callers send becomes what the graph takes, and the reverse for outputs."""
 
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from gruserve.bundle import Array, Signature, Tensor
 from gruserve.bundle.axes import axis_in, feature_axis, feature_count
-from gruserve.bundle.processing import Processing, Scaler
+from gruserve.bundle.processing import Processing
 from gruserve.errors import BadInput, TooLarge
+from gruserve.processing.scaling import Scaling
 from gruserve.processing.text import LookupEncoder, TokenizerEncoder, VectorizerEncoder, spelling_of
 from gruserve.processing.vocabularies import VocabularyEncoder
 
 # A short string grows to the training's length, so the size of a request alone does not bound its ids.
 MAX_PADDED_IDS = 2**24
+SENTENCE = "The Light of the "
 
 
 class Processor:
@@ -27,10 +30,11 @@ class Processor:
         self._tokenizers = {x.name: TokenizerEncoder(x.tokenizer) for x in processing.inputs if x.tokenizer}
         self._vectorizers = {x.name: VectorizerEncoder(x.vectorizer) for x in processing.inputs if x.vectorizer}
         self.lookups = {x.name: LookupEncoder(x.name, x.lookup) for x in processing.inputs if x.lookup}
-        self.scalings = {
-            spec.name: Scaling(self._tensors[spec.name], spec.scaler)
-            for spec in processing.inputs + processing.outputs
-            if spec.scaler
+        self.scalings = {y.name: Scaling(self._tensors[y.name], y.scaler) for y in processing.outputs if y.scaler}
+        self.scalings |= {
+            x.name: Scaling(self._tensors[x.name], x.scaler, x.missing)
+            for x in processing.inputs
+            if x.scaler or x.missing
         }
         self._vocabularies = {
             x.name: VocabularyEncoder(x.name, x.vocabulary) for x in processing.inputs if x.vocabulary
@@ -41,7 +45,7 @@ class Processor:
         self.tokens = {name: tokens for name, (tokens, _) in spelt.items()}
         self._separators = {name: separator for name, (_, separator) in spelt.items()}
         self.decoded = self.texts | {spec.name for spec in processing.inputs if spec.features}
-        self.scaled = frozenset(spec.name for spec in processing.inputs if spec.scaler)
+        self.scaled = frozenset(self.inputs.keys() & self.scalings.keys())
         self.unscaled = frozenset(spec.name for spec in processing.outputs if spec.scaler)
         self._labels = {spec.name: np.array(spec.labels, object) for spec in processing.outputs if spec.labels}
         self.labelled = frozenset(self._labels)
@@ -55,13 +59,26 @@ class Processor:
         if spec and spec.features:
             entry["features"] = list(spec.features)
         if spec and spec.scaler:
-            entry["scaler"] = {"center": list(spec.scaler.center), "spread": list(spec.scaler.spread)}
+            center, spread = list(spec.scaler.center), list(spec.scaler.spread)
+            if spec.scaler.stages:  # Where the graph's 0 lies, and how far from there a little more.
+                with np.errstate(all="ignore"):
+                    at = self.scalings[tensor.name].in_raw_units(
+                        np.array([[0], [0.25]]).repeat(feature_count(tensor), 1)
+                    )
+                center, spread = np.nan_to_num([at[0], 4 * (at[1] - at[0])]).tolist()
+            entry["scaler"] = {"center": center, "spread": spread}
+        if tensor.name in self.scaled and self.scalings[tensor.name].fills:
+            entry["gaps"] = True
+        if tensor.vocabulary is not None:
+            entry["ids"] = tensor.vocabulary
+        if given and given.tokenizer and given.tokenizer.length:
+            entry["pads_to"] = given.tokenizer.length
         if gives and gives.labels:
             entry["labels"] = list(gives.labels)
         if tensor.counts:
             entry["optional"] = True
         if tensor.name in self.texts:
-            entry["text"] = True
+            entry |= {"text": True, "example": self._example(tensor.name)}
         if given and given.vocabulary:
             entry["tokens"] = "words" if self._separators[tensor.name] else "characters"
         if tensor.name in self.lookups:
@@ -85,7 +102,13 @@ class Processor:
     def scale(self, name: str, array: Array) -> Array:
         scaled = self.scalings[name].forward(array)
         if 0 in np.isfinite(scaled).tobytes():
-            raise BadInput(f"input {name!r} has a value that is too large for {scaled.dtype} once it is scaled")
+            if np.isinf(scaled).any():
+                problem = f"is too large for {scaled.dtype} once it is scaled, or that its scaler is not defined for"
+                raise BadInput(f"input {name!r} has a value that {problem}")
+            if not self.scalings[name].keeps_gaps:
+                raise BadInput(
+                    f"input {name!r} has a gap in a feature that no imputer fills; set input.missing in model.toml"
+                )
         return scaled
 
     def unscale(self, name: str, array: Array) -> Array:
@@ -117,6 +140,14 @@ class Processor:
         tokens = self.tokens[name]
         return self._separators[name].join(filter(None, (tokens[i] for i in ids.tolist() if i < len(tokens))))
 
+    def _example(self, name: str) -> str:
+        """A text of known tokens."""
+        tokens = self.tokens[name]
+        if not self._separators[name] and set(SENTENCE) <= set(tokens):
+            return SENTENCE
+        plain = (token for token in tokens if token.strip() and token[0] not in "[<")
+        return self._separators[name].join(islice(plain, 4)) or "word"
+
     @cached_property
     def _token_arrays(self) -> dict[str, Array]:
         return {name: np.array(self.tokens[name], object) for name in self._vocabularies}
@@ -131,14 +162,17 @@ class Processor:
             return value
         if depth:
             raise BadInput(f"input {name!r} has a frame where a list is expected; it needs {depth} more [ ] around it")
-        features = self.inputs[name].features
-        try:
-            frame = [value[feature] for feature in features]
-        except KeyError as error:
-            raise BadInput(f"a frame of input {name!r} lacks {error}; it needs {_some(features)}") from None
-        if len(value) > len(features):
-            unknown = str(next(key for key in value if key not in features))[:80]
-            raise BadInput(f"a frame of input {name!r} has the unknown feature {unknown!r}; it needs {_some(features)}")
+        features, others = self.inputs[name].features, self.inputs[name].other_keys
+        if (lacking := next((each for each in features if each not in value), None)) is not None:
+            raise BadInput(f"a frame of input {name!r} lacks {lacking!r}; it needs {_some(features)}")
+        if (
+            others is not True
+            and len(value) > len(features)
+            and (unknown := [*value.keys() - {*features, *(others or ())}])
+        ):
+            problem = f"a frame of input {name!r} has the unknown feature {unknown[0]!r:.80}"
+            raise BadInput(f"{problem}; it needs {_some(features)}, and input.other_keys in model.toml allows more")
+        frame = [value[feature] for feature in features]
         return frame[0] if bare else frame
 
     def _decode_text(self, name: str, value: Any, batched: bool) -> Any:
@@ -202,34 +236,6 @@ class Processor:
                 f"text {rows.index([])} of input {name!r} gives no tokens: it is empty, or all unknown words"
             )
         return rows
-
-
-class Scaling:
-    def __init__(self, tensor: Tensor, scaler: Scaler) -> None:
-        self._tensor, self._clip = tensor, scaler.clip
-        self._axis = feature_axis(tensor)
-        self._is_last = self._axis == len(tensor.shape) - 1
-        self._center, self._spread = np.array(scaler.center), np.array(scaler.spread)
-
-    @np.errstate(over="ignore")
-    def forward(self, array: Array) -> Array:
-        center, spread = self._aligned(array)
-        scaled = (array - center) / spread
-        return np.asarray(scaled if self._clip is None else scaled.clip(*self._clip), self._tensor.dtype)
-
-    @np.errstate(over="ignore", invalid="ignore")
-    def inverse(self, array: Array) -> Array:
-        center, spread = self._aligned(array)
-        return np.asarray(array * spread + center, array.dtype)
-
-    def _aligned(self, array: Array) -> tuple[Array, Array]:
-        if self._is_last:
-            return self._center, self._spread
-        if self._axis is None:
-            return self._center[0], self._spread[0]
-        behind = array.ndim - 1 - axis_in(self._tensor, self._axis, array.ndim)
-        shape = (-1,) + (1,) * behind
-        return self._center.reshape(shape), self._spread.reshape(shape)
 
 
 def _as_text(row: Any) -> str | None:

@@ -1,4 +1,4 @@
-"""Scalers, from numbers or from a saved scikit-learn object."""
+"""Scalers, and those that are given as numbers."""
 
 import math
 from collections.abc import Sequence
@@ -6,27 +6,34 @@ from dataclasses import dataclass
 from typing import Any
 
 from gruserve.bundle.processing import Scaler
-from gruserve.checkpoints.pickles import PickledObject, Unreadable, flat_values, read_pickle
-
-KINDS = ("StandardScaler", "MinMaxScaler", "MaxAbsScaler", "RobustScaler")
-_CLASSES = {f"sklearn.preprocessing.{module}.{kind}" for module in ("data", "_data") for kind in KINDS}
 
 
 @dataclass(frozen=True)
 class Fitted:
-    """A scaler, with the names of its columns where they are known."""
+    """A scaler, with the names of its columns where they are known, and of those that it drops.
+
+    arranges: whether it decides which column goes where in the graph, as a ColumnTransformer may.
+    """
 
     scaler: Scaler
     columns: tuple[str, ...] = ()
+    dropped: tuple[str, ...] = ()
+    arranges: bool = False
 
     @property
     def width(self) -> int:
         return len(self.scaler.center)
 
-    def select(self, places: Sequence[int]) -> "Fitted":
-        center, spread = (tuple(values[i] for i in places) for values in (self.scaler.center, self.scaler.spread))
-        columns = tuple(self.columns[i] for i in places) if self.columns else ()
-        return Fitted(Scaler(center, spread, self.scaler.clip), columns)
+    def select(self, places: Sequence[int], keeps_order: bool = False) -> "Fitted":
+        """keeps_order: only callers get the columns in this order, which must then be all of them."""
+        scaler, places = self.scaler, [place % self.width for place in places]
+        center, spread, stages, columns = (
+            tuple(values[i] for i in places) if values else ()
+            for values in list[Any]([scaler.center, scaler.spread, scaler.stages, self.columns])
+        )
+        order = tuple(map(places.index, scaler.order or range(self.width))) if keeps_order else ()
+        order = order if list(order) != sorted(order) else ()
+        return Fitted(Scaler(center, spread, scaler.clip, stages, order), columns, self.dropped, keeps_order)
 
 
 def affine(center: Sequence[float], spread: Sequence[float], clip: tuple[float, float] | None = None) -> Scaler:
@@ -47,46 +54,6 @@ def from_range(lowest: Sequence[float], highest: Sequence[float], target: tuple[
         raise ValueError("a range must run from its smaller end to its larger one")
     spread = [(high - low or 1.0) / (target[1] - target[0]) for low, high in zip(lowest, highest, strict=True)]
     return affine([low - target[0] * unit for low, unit in zip(lowest, spread, strict=True)], spread)
-
-
-def from_sklearn(data: bytes) -> Fitted:
-    """Raises Unreadable."""
-    saved = read_pickle(data, _CLASSES)
-    if not (isinstance(saved, PickledObject) and saved.name in KINDS and isinstance(saved.state, dict)):
-        raise Unreadable(f"does not hold one of {', '.join(KINDS)} by itself")
-    try:
-        scaler = _interpret(saved.name, saved.state)
-    except KeyError as error:
-        raise Unreadable(f"holds a {saved.name} that was never fitted") from error
-    except (ValueError, OverflowError, ZeroDivisionError) as error:
-        raise Unreadable(f"holds a {saved.name} that can't be used: {error}") from error
-    names = flat_values(saved.state.get("feature_names_in_", []))
-    named = len(names) == len(scaler.center) and all(isinstance(name, str) for name in names)
-    return Fitted(scaler, tuple(names) if named else ())
-
-
-def _interpret(kind: str, state: dict[str, Any]) -> Scaler:
-    def numbers(key: str) -> list[float]:
-        values = flat_values(state[key])
-        if not all(isinstance(value, int | float) for value in values):
-            raise ValueError(f"{key} is not made of numbers")
-        return [float(value) for value in values]
-
-    def is_on(key: str) -> bool:
-        return key in state and numbers(key) == [1.0]
-
-    if kind == "MinMaxScaler":
-        scale, shift = numbers("scale_"), numbers("min_")
-        low, high = numbers("feature_range")
-        center = [-offset / factor for offset, factor in zip(shift, scale, strict=True)]
-        return affine(center, [1 / factor for factor in scale], (low, high) if is_on("clip") else None)
-    if kind == "MaxAbsScaler":
-        return affine([0.0], numbers("scale_"), (-1.0, 1.0) if is_on("clip") else None)
-    center_key, centers, scales = {
-        "StandardScaler": ("mean_", "with_mean", "with_std"),
-        "RobustScaler": ("center_", "with_centering", "with_scaling"),
-    }[kind]
-    return affine(numbers(center_key) if is_on(centers) else [0.0], numbers("scale_") if is_on(scales) else [1.0])
 
 
 def _same_width(first: Sequence[float], second: Sequence[float]) -> tuple[list[float], list[float]]:

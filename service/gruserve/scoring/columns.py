@@ -25,6 +25,16 @@ class InputColumns:
     names: tuple[str, ...]
     text: bool
     whole_text: bool
+    gaps: bool
+
+    @property
+    def kind(self) -> str:
+        return "text" if self.text else "number or gap" if self.gaps else "number"
+
+    def by_frame(self, rows: Sequence[Sequence[Any]]) -> Array:
+        """With its frames first, if it has any."""
+        array: Array = self.value(rows)
+        return np.moveaxis(array, self.axis, 0) if self.axis else array
 
     def value(self, rows: Sequence[Sequence[Any]]) -> Any:
         """Without a batch axis. An input with no frames comes from the first row."""
@@ -54,7 +64,8 @@ def input_columns(codec: Codec) -> list[InputColumns]:
         if len(names) != size:
             names = (tensor.name,) if size == 1 and len(codec.signature.inputs) > 1 else ()
         unbatched = None if whole or axis is None else axis_in(tensor, axis, len(tensor.shape) - 1)
-        found.append(InputColumns(tensor, slice(start, start := start + size), shape, unbatched, names, text, whole))
+        part = slice(start, start := start + size)
+        found.append(InputColumns(tensor, part, shape, unbatched, names, text, whole, "gaps" in listed))
     if any(column.whole_text for column in found) and any(column.axis is not None for column in found):
         raise Refusal("the model takes both text and frames, which one table can't hold; use the server or the library")
     return found

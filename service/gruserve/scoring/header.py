@@ -11,14 +11,14 @@ from itertools import islice
 
 from gruserve.errors import Refusal
 from gruserve.scoring.lines import TextFile
-from gruserve.scoring.numbers import possible_marks
+from gruserve.scoring.numbers import GAPS, possible_marks
 
 DELIMITERS = (",", ";", "\t", "|")
 # Splits nothing, so that the commas in a file of one column stay in their cells.
 ONE_COLUMN = "\x1f"
 SEARCHED_LINES = 200
 _SEARCHED_CHARS = 2**22
-_WORDS_FOR_VALUES = {"true", "false", "na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf", "-", "?"}
+_WORDS_FOR_VALUES = {"true", "false", "inf", "-inf"} | GAPS - {""}
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def find_header(file: TextFile, wanted: Wanted, header_line: int | None) -> Head
         raise file.mistake(header_line, "the line is blank, so it can't be the header; check --header-line")
     if header_line == 0:
         if wanted.copied:
-            raise Refusal("--id and --keep name columns, so they need a header; remove --header-line 0")
+            raise Refusal("--id, --keep and --time name columns, so they need a header; remove --header-line 0")
         first = max((row for row in rows if row.line == rows[0].line), key=lambda row: _fit(row, wanted))
         return _by_position(file, wanted, None, first)
     if wanted.names:

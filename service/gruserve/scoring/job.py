@@ -14,12 +14,12 @@ from tqdm import tqdm
 from gruserve.arguments import Extras
 from gruserve.errors import Refusal
 from gruserve.library import Model
-from gruserve.scoring.header import Wanted
 from gruserve.scoring.lines import TextFile
 from gruserve.scoring.output import opened, write_table
+from gruserve.scoring.reading import open_table, ordered_records
 from gruserve.scoring.scorer import Scorer
 from gruserve.scoring.scratch import Scratch
-from gruserve.scoring.table import Record, read_records
+from gruserve.scoring.table import Reading, Record
 
 STANDARD_INPUT = Path("-")
 
@@ -30,33 +30,27 @@ class Job:
 
     file: Path
     output: Path | None = None
-    id_column: str | None = None
-    keep: list[str] = field(default_factory=list)
-    columns: list[str] = field(default_factory=list)
+    reading: Reading = field(default_factory=Reading)
     window: object = None
     last: bool = False
-    encoding: str | None = None
-    decimal: str | None = None
-    header_line: int | None = None
     extras: Extras | None = None
 
 
 def score_file(model: Model, job: Job) -> None:
-    by_id = job.id_column is not None
-    scorer = Scorer(model, job.window, by_id=by_id, last=job.last, extras=job.extras)
-    wanted, is_text = _wanted(scorer, job)
+    scorer, reading = Scorer(model, job.window, last=job.last, extras=job.extras), job.reading
     try:
         if job.output and job.output.exists() and job.file.exists() and job.output.samefile(job.file):
             raise Refusal(f"--output {job.output} is the file to be scored; choose another")
         with _rereadable(job.file) as path, closing(Scratch()) as scratch, opened(job.output) as output:
-            file = TextFile(path, "standard input" if job.file == STANDARD_INPUT else str(job.file), job.encoding)
+            file = TextFile(path, "standard input" if job.file == STANDARD_INPUT else str(job.file), reading.encoding)
             # For a short file, a bar would only run into the rows on the same terminal.
             hidden = output.isatty() and path.stat().st_size < 2**16
-            records = _watched(file, read_records(file, wanted, is_text, job.decimal, job.header_line), by_id, hidden)
+            table = open_table(file, scorer.inputs, reading)
+            records = _watched(file, ordered_records(table, scorer.inputs, reading, scratch), hidden)
             with closing(records):
                 scored = scorer.score(file, records, scratch)
                 rows = ([str(record.row), *record.copied, *cells] for record, cells in scored)
-                if not write_table(output, ["row", *wanted.copied, *scorer.titles], rows):
+                if not write_table(output, ["row", *table.copied, *scorer.titles], rows):
                     raise Refusal(f"no series in {file.name} has as many rows as the model needs for an answer")
     except BrokenPipeError:
         raise
@@ -64,21 +58,10 @@ def score_file(model: Model, job: Job) -> None:
         raise Refusal(f"{job.file} could not be scored: {error}") from error
 
 
-def _wanted(scorer: Scorer, job: Job) -> tuple[Wanted, list[bool]]:
-    is_text = [column.text for column in scorer.inputs for _ in range(column.part.start, column.part.stop)]
-    names = job.columns or [name for column in scorer.inputs for name in column.names]
-    if job.columns and len(names) != len(is_text):
-        raise Refusal(f"--columns names {len(names)} columns, but the model takes {len(is_text)}")
-    copied = [*([] if job.id_column is None else [job.id_column]), *job.keep]
-    return Wanted(len(is_text), names if len(names) == len(is_text) else (), copied, any(is_text)), is_text
-
-
-def _watched(file: TextFile, records: Iterable[Record], by_id: bool, hidden: bool) -> Generator[Record, None, None]:
+def _watched(file: TextFile, records: Iterable[Record], hidden: bool) -> Generator[Record, None, None]:
     size = file.path.stat().st_size
     with tqdm(total=size, unit="B", unit_scale=True, desc="scoring", disable=hidden or None) as bar:
         for record in records:
-            if by_id and not record.copied[0]:
-                raise file.mistake(record.line, "the id is empty, so the row belongs to no series; fill it in")
             if record.row % 256 == 0:
                 bar.update(file.position - bar.n)
             yield record

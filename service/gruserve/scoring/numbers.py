@@ -5,6 +5,7 @@ import re
 import unicodedata
 
 MARKS = {".": "point", ",": "comma"}
+GAPS = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
 _OTHER = {".": ",", ",": "."}
 # 1.234 is a thousand and more in one country, and little over one in the next.
 _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
@@ -27,6 +28,10 @@ def possible_marks(cell: str) -> list[str]:
     return [mark for mark, pattern in _PATTERNS.items() if pattern.fullmatch(text)]
 
 
+def is_gap(cell: str) -> bool:
+    return _tidy(cell).lower() in GAPS
+
+
 def reads_either_way(cell: str) -> bool:
     return _EITHER_WAY.fullmatch(_tidy(cell)) is not None
 
@@ -41,7 +46,7 @@ def parse_number(cell: str, mark: str, trust_groups: bool) -> float:
             pass
     text = _tidy(cell)
     if not text:
-        raise ValueError("is empty; fill it in, or remove the row")
+        raise ValueError("is empty")
     if text.lower() in ("true", "false"):
         return float(text.lower() == "true")
     if not _PATTERNS[mark].fullmatch(text):

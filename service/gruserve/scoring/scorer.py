@@ -29,11 +29,11 @@ Scored: TypeAlias = tuple[Record, list[str | None]]
 
 
 class Scorer:
-    """by_id: whether a record's first copied cell names its series. last: whether only a series' end is wanted."""
+    """last: whether only a series' end is wanted."""
 
-    def __init__(self, model: Model, window: Any, *, by_id: bool, last: bool, extras: Extras | None) -> None:
+    def __init__(self, model: Model, window: Any, *, last: bool, extras: Extras | None) -> None:
         self._model, self._codec, self._new_service = model._loaded, model._codec, model._service
-        self._by_id, self._last = by_id, last
+        self._last = last
         self.inputs, self.outputs = (
             input_columns(self._codec),
             OutputColumns(self._codec, extras.top if extras else None),
@@ -72,9 +72,10 @@ class Scorer:
                         self._score_steps(file, self._layout, [record], scratch)
                     raise
                 if self._last:
-                    scratch.put("last", ((self._series_of(record), (record, cells)) for record, cells in scored))
+                    scratch.put("last", ((record.series, (record, cells)) for record, cells in scored))
                 else:
-                    yield from sorted(scored, key=lambda pair: pair[0].row)
+                    places = {record.row: place for place, record in enumerate(chunk)}
+                    yield from sorted(scored, key=lambda pair: places[pair[0].row])
             yield from ((Record(*record), cells) for record, cells in scratch.values("last"))
 
     def _fixed_length(self) -> int:
@@ -85,14 +86,11 @@ class Scorer:
         rest = iter(records)
         return iter(lambda: list(islice(rest, self._chunk_rows)), [])
 
-    def _series_of(self, record: Record) -> str:
-        return record.copied[0] if self._by_id else ""
-
     def _score_steps(self, file: TextFile, layout: Layout, chunk: list[Record], scratch: Scratch) -> list[Scored]:
         """The chunk is one message of steps, to sessions that live only as long as that takes."""
         series: dict[str, list[Record]] = {}
         for record in chunk:
-            series.setdefault(self._series_of(record), []).append(record)
+            series.setdefault(record.series, []).append(record)
         service = self._new_service()
         kept: dict[str, Any] = {}
         keys: list[str] = []
@@ -149,7 +147,7 @@ class Scorer:
 
     def _whole_series(self, file: TextFile, records: Iterable[Record], scratch: Scratch) -> Iterator[list[Record]]:
         for record in records:
-            scratch.append(self._series_of(record), record)
+            scratch.append(record.series, record)
         for saved in scratch.appended():
             rows = [Record(*record) for record in saved]
             self._check_fixed(file, self._fixed_values(rows[0]), rows)

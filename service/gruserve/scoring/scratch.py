@@ -18,6 +18,7 @@ class Scratch:
             CREATE TABLE series (name TEXT UNIQUE);
             CREATE TABLE rows (series INTEGER, value BLOB);
             CREATE INDEX by_series ON rows (series);
+            CREATE TABLE times (series TEXT, time REAL, line INTEGER PRIMARY KEY, value BLOB);
             """
         )
 
@@ -47,6 +48,29 @@ class Scratch:
         rows = self._database.execute("SELECT series, value FROM rows ORDER BY series, rowid")
         for _, values in groupby(rows, lambda row: row[0]):
             yield [msgspec.msgpack.decode(value) for _, value in values]
+
+    def keep_times(self, rows: Iterable[tuple[str, float, int, Any]]) -> None:
+        """The series, time, line and value of each, in the place of those that were kept before."""
+        self._database.execute("DELETE FROM times")
+        encoded = ((*row[:3], msgspec.msgpack.encode(row[3])) for row in rows)
+        self._database.executemany("INSERT INTO times VALUES (?, ?, ?, ?)", encoded)
+
+    def first_disorder(self, in_file_order: bool) -> tuple[int, int, bool] | None:
+        """Two lines of a series whose times don't rise, and whether they are the same."""
+        query = f"""
+            SELECT before, line, time = earlier FROM (
+                SELECT line, time, lag(line) OVER own AS before, lag(time) OVER own AS earlier FROM times
+                WINDOW own AS (PARTITION BY series ORDER BY {"line" if in_file_order else "time, line"})
+            ) WHERE time <= earlier ORDER BY line LIMIT 1"""
+        found: tuple[int, int, bool] | None = self._database.execute(query).fetchone()
+        return found
+
+    def has_several_times(self) -> bool:
+        return bool(self._database.execute("SELECT max(time) > min(time) FROM times").fetchone()[0])
+
+    def by_time(self) -> Iterator[Any]:
+        for (value,) in self._database.execute("SELECT value FROM times ORDER BY time, line"):
+            yield msgspec.msgpack.decode(value)
 
     def close(self) -> None:
         self._database.close()

@@ -10,6 +10,7 @@ from xxhash import xxh32_intdigest
 from gruserve.bundle import Array, Axis, Tensor
 from gruserve.bundle.axes import frame_axis
 from gruserve.engine.codec import Codec
+from gruserve.engine.gaps import filled, with_gaps
 from gruserve.engine.tensors import TensorReader, without_batch
 from gruserve.errors import BadInput, GruserveError, NotStreamable, TooLarge, VersionMismatch
 from gruserve.sessions.listed import step_packer
@@ -46,7 +47,7 @@ class Layout:
         self._scaled = codec.scaled.intersection(names)
         self.sent = Packings(raw) if self._scaled else self.inputs
         self._sent_sizes: dict[int, Packing] = {}
-        self._pack_listed = step_packer(raw, [codec.describe(tensor).get("features", ()) for tensor in stepped])
+        self._pack_listed = step_packer(raw, {spec.name: spec for spec in codec.manifest.processing.inputs})
         self._batch_readers = [codec.reader("input", tensor, batched=True) for tensor in stepped]
         self._readers = {t.name: codec.reader("input", t, batched=False) for t in [*stepped, *self.given.tensors]}
 
@@ -173,7 +174,8 @@ class WindowLayout(Layout):
             raise TooLarge(f"window is {window}, more than the limit of {codec.limits.window} frames")
         codec.check_size(1, window)
         self._frame_size = self._packing(1).size
-        self._appends = self.inputs.frames_axes == [0]
+        self._with_gaps = {tensor.name for tensor in with_gaps(codec.manifest)}
+        self._appends = self.inputs.frames_axes == [0] and not self._with_gaps
 
     def require_fit(self, session: Session) -> None:
         """An earlier conversion of this version may have given the outputs' frames as `any`, or as a fixed count."""
@@ -200,6 +202,8 @@ class WindowLayout(Layout):
         arrays = {}
         for name, axis in zip(old, self.inputs.frames_axes, strict=True):
             joined = np.concatenate([old[name], new[name]], axis)
+            if name in self._with_gaps:
+                joined = filled(name, joined, axis or 0, None)
             arrays[name] = joined[(*[slice(None)] * (axis or 0), slice(-self.window, None))]
         return self.inputs.pack(arrays)
 

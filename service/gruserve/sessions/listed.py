@@ -1,12 +1,13 @@
 """Packs the usual step of JSON, lists of numbers or of frames by name, with no NumPy."""
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, starmap
 from operator import itemgetter
 from typing import Any, TypeAlias
 
 from gruserve.bundle import Tensor
+from gruserve.bundle.processing import InputProcessing
 from gruserve.engine.tensors import STRUCT_CODES, without_batch
 
 # It gives nothing for an unusual step, or a faulty one, and the general reader then has the last word.
@@ -14,8 +15,8 @@ Packer: TypeAlias = Callable[[Any], bytes]
 _FAULTS = (TypeError, OverflowError, LookupError, struct.error)
 
 
-def step_packer(tensors: Sequence[Tensor], features: Sequence[Sequence[str]]) -> Packer:
-    packers = {tensor.name: _packer(tensor, names) for tensor, names in zip(tensors, features, strict=True)}
+def step_packer(tensors: Sequence[Tensor], specs: Mapping[str, InputProcessing]) -> Packer:
+    packers = {tensor.name: _packer(tensor, specs.get(tensor.name, InputProcessing(tensor.name))) for tensor in tensors}
     if len(packers) == 1:
         return packers[tensors[0].name]
 
@@ -28,13 +29,14 @@ def step_packer(tensors: Sequence[Tensor], features: Sequence[Sequence[str]]) ->
     return pack
 
 
-def _packer(tensor: Tensor, features: Sequence[str]) -> Packer:
+def _packer(tensor: Tensor, spec: InputProcessing) -> Packer:
     shape, name = without_batch(tensor), tensor.name
     width = shape[1] if len(shape) == 2 else 1
     if shape[0] != "time" or len(shape) > 2 or isinstance(width, str) or tensor.dtype.startswith(("bool", "complex")):
         return lambda frames: b""
     pack_frame, is_flat = struct.Struct(f"<{width}{STRUCT_CODES[tensor.dtype]}").pack, len(shape) == 1
-    in_order = itemgetter(*features) if len(features) > 1 else None
+    in_order = itemgetter(*spec.features) if len(spec.features) > 1 else None
+    allowed = None if spec.other_keys is True else frozenset([*spec.features, *(spec.other_keys or ())])
     # struct takes true and false for 1 and 0, which as floats have so many bytes of zeros.
     suspect = {"float32": bytes(2), "float64": bytes(6)}.get(tensor.dtype, b"")
 
@@ -47,7 +49,10 @@ def _packer(tensor: Tensor, features: Sequence[str]) -> Packer:
             if is_flat:
                 frames = list(zip(frames, strict=True))
             elif in_order and type(frames[0]) is dict:
-                frames = [in_order(frame) if len(frame) == width else () for frame in frames]
+                frames = [
+                    in_order(frame) if len(frame) == width or not allowed or allowed.issuperset(frame) else ()
+                    for frame in frames
+                ]
             data = pack_frame(*frames[0]) if len(frames) == 1 else b"".join(starmap(pack_frame, frames))
         except _FAULTS:
             return b""

@@ -15,6 +15,7 @@ import msgspec
 import gruserve
 from gruserve.errors import GruserveError, Overloaded, Refusal
 from gruserve.scoring.job import Job, score_file
+from gruserve.scoring.table import Reading
 from gruserve.sessions import record
 from tests.processing.building import processing
 from tests.support.servers import assert_close, read_reply, serving, stream_message, stream_replies, to_json
@@ -184,7 +185,14 @@ class Targets:
         file = self.folder / "data.csv"
         file.write_bytes(damage_bytes(rng, CSV.encode(rng.choice(["utf-8", "utf-8", "utf-16"]))))
         with suppress(Refusal):
-            score_file(self.sensors, Job(file, self.folder / "scores.csv", id_column=rng.choice(["id", None])))
+            score_file(
+                self.sensors,
+                Job(
+                    file,
+                    self.folder / "scores.csv",
+                    reading=Reading(rng.choice(["id", None]), time=rng.choice([[], ["id"]])),
+                ),
+            )
 
 
 TARGETS = [

@@ -173,9 +173,11 @@ def _from_json(given: Input) -> Array:
     nested = isinstance(data, list) and bool(data) and isinstance(data[0], list)
     shape = tuple(given.shape) if nested else (math.prod(given.shape),)
     if dtype != "str":
-        # Digits that float32 would drop may matter to a scaler.
+        # Digits that float32 would drop may matter to a scaler. The model decides about gaps.
         tensor = Tensor(given.name[:100], "float64" if dtype.startswith("float") else dtype, shape)
-        return TensorReader("input", tensor, batched=True).read(data).reshape(given.shape)
+        return (
+            TensorReader("input", tensor, batched=True, gaps=dtype.startswith("float")).read(data).reshape(given.shape)
+        )
     for _ in shape[1:]:
         data = [item for row in data for item in (row if isinstance(row, list) else [None])]
     if not isinstance(data, list) or len(data) != math.prod(shape) or not all(isinstance(item, str) for item in data):

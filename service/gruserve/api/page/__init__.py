@@ -6,6 +6,8 @@ from pathlib import PurePath
 from fastapi import APIRouter, Response
 from starlette.exceptions import HTTPException
 
+from gruserve.api.page import tables
+
 # Named here, since on Windows the registry decides what `mimetypes` says, and a wrong type stops a script.
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 HEADERS = {
@@ -21,6 +23,7 @@ _STATIC = {
 }
 
 router = APIRouter(include_in_schema=False)
+router.include_router(tables.router)
 
 
 @router.get("/")

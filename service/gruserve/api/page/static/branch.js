@@ -11,12 +11,17 @@ export class Branch {
   nextStep = 0;
   /** Each is {frame, outputs: a Map of numbers by output, label, state: numbers by layer}. */
   points = [];
+  /** All of them, without their states. */
+  results = [];
+  /** The frames that the server has forecast after the last one. */
+  forecast = [];
   framesSent = 0;
   /** The branch's data, and how far into it the session has got. */
   text = "";
   cursor = 0;
   #once = "";
   #recent = [];
+  #unanswered = null;
 
   constructor(title, model, windowLength) {
     Object.assign(this, { title, model, windowLength });
@@ -36,11 +41,20 @@ export class Branch {
     return [...counts][0];
   }
 
-  async step(data) {
+  /** `ahead` is how many frames to forecast. */
+  async step(data, ahead) {
     const once = Object.fromEntries(this.untimed.map(({ name }) => [name, data.get(name)]));
     await this.#open(once);
     const frame = this.timed.map(({ name }) => data.get(name)[this.cursor]);
-    const reply = await call("POST", `${this.#path}/steps`, { inputs: this.#laidOut([frame]), step: this.nextStep });
+    const generate = ahead && this.framesSent + 1 >= this.model.generates.after ? this.#generate(frame, ahead) : undefined;
+    // A step that got no answer may have been applied, so it is sent again as it was.
+    this.#unanswered ??= { inputs: this.#laidOut([frame]), step: this.nextStep, generate };
+    const reply = await call("POST", `${this.#path}/steps`, this.#unanswered).catch((error) => {
+      if (error.code !== "unreachable") this.#unanswered = null;
+      throw error;
+    });
+    this.#unanswered = null;
+    this.forecast = reply.generated ?? [];
     this.nextStep += 1;
     this.cursor += 1;
     this.#recent = this.windowLength ? [...this.#recent, frame].slice(-this.windowLength) : [];
@@ -50,6 +64,7 @@ export class Branch {
     }
     const point = { frame: this.framesSent++, outputs, labels: lastLabels(reply.labels), state: [] };
     this.points = [...this.points, point].slice(-KEPT_POINTS);
+    this.results.push({ ...point });
     if (this.model.streams) point.state = this.#units(await this.#hiddenState(once));
   }
 
@@ -60,15 +75,16 @@ export class Branch {
       const value = axis ? stack(data.get(tensor.name), axis) : data.get(tensor.name);
       return [tensor.name, withBatch(tensor, value)];
     });
-    const reply = await call("POST", "predict", { model: this.model.name, inputs: Object.fromEntries(inputs) });
+    const reply = await call("POST", "predict", { model: this.model.name, version: this.model.version, inputs: Object.fromEntries(inputs) });
     const frames = this.model.outputs.map((t) => [t.name, framesOf(t, withoutBatch(t, reply.outputs[t.name]))]);
     this.framesSent = Math.max(...frames.map(([, values]) => values.length));
     this.points = Array.from({ length: this.framesSent }, (_, frame) => ({
       frame,
       outputs: new Map(frames.map(([name, values]) => [name, values.at(frame - this.framesSent)])),
-      labels: lastLabels(reply.labels),
+      labels: new Map(Object.entries(reply.labels ?? {}).map(([name, all]) => [name, flat(all).at(frame - this.framesSent)])),
       state: [],
     }));
+    this.results = this.points;
   }
 
   async reset() {
@@ -78,15 +94,15 @@ export class Branch {
       if (!["unknown_session", "session_expired"].includes(error.code)) throw error;
       this.id = null;
     }
-    Object.assign(this, { points: [], framesSent: 0, cursor: 0 });
-    this.#recent = [];
+    Object.assign(this, { points: [], results: [], forecast: [], framesSent: 0, cursor: 0 });
+    [this.#recent, this.#unanswered] = [[], null];
   }
 
   async fork(title) {
     const { id, step } = await call("POST", `${this.#path}/fork`);
     const { points, framesSent, text, cursor } = this;
     const fork = Object.assign(new Branch(title, this.model, this.windowLength), { points, framesSent, text, cursor });
-    Object.assign(fork, { id, nextStep: step });
+    Object.assign(fork, { id, nextStep: step, results: [...this.results] });
     fork.#once = this.#once;
     fork.#recent = this.#recent;
     return fork;
@@ -114,6 +130,16 @@ export class Branch {
     this.#once = JSON.stringify(once);
   }
 
+  /** The features that the model doesn't predict are taken to stay as they are. */
+  #generate(frame, frames) {
+    const { input, known } = this.model.generates;
+    const place = this.timed.findIndex(({ name }) => name === input);
+    const valueOf = (name) => frame[place][name] ?? frame[place][this.timed[place].features.indexOf(name)];
+    const entry = Object.fromEntries(known.map((name) => [name, valueOf(name)]));
+    if (Object.values(entry).includes(null)) return undefined;
+    return { frames, ...(known.length && { known: [entry] }) };
+  }
+
   #laidOut(frames) {
     const column = (tensor, index) => stack(frames.map((frame) => frame[index]), frameAxis(tensor, this.windowLength));
     return Object.fromEntries(this.timed.map((tensor, index) => [tensor.name, column(tensor, index)]));
@@ -125,12 +151,16 @@ export class Branch {
     const values = { ...once, ...this.#laidOut(this.#recent) };
     const inputs = Object.fromEntries(this.model.inputs.map((t) => [t.name, withBatch(t, values[t.name])]));
     const { name: model, version } = this.model;
-    return (await call("POST", "predict", { model, version, inputs, return_state: true })).state;
+    // A window may start at a gap, which only the session can fill.
+    const reply = await call("POST", "predict", { model, version, inputs, return_state: true }).catch((error) => {
+      if (error.code !== "bad_input") throw error;
+    });
+    return reply?.state;
   }
 
   /** Counters and flags are state too, but nothing to look at. */
   #units(state) {
-    const shown = this.model.state.filter(({ dtype }) => /^(float|complex)/.test(dtype));
+    const shown = this.model.state.filter(({ name, dtype }) => state && /^(float|complex)/.test(dtype) && !name.endsWith("_previous"));
     return shown.map(({ name }) => ({ name, values: flat(state[name]).slice(0, MAX_UNITS) }));
   }
 }

@@ -2,14 +2,17 @@
 
 import { call, useKey } from "./api.js";
 import { Branch } from "./branch.js";
-import { example, formatHint, parse, readFile, takesText } from "./data.js";
-import { byId, element, showAnswers, showError, showModel, showPlots } from "./view.js";
+import { example, formatHint, read, takesText } from "./data.js";
+import { cellsOf, download } from "./results.js";
+import { answerRows, byId, element, showAnswers, showError, showModel, showPlots, showReading } from "./view.js";
 
 const MAX_BRANCHES = 8;
 const MAX_TEXTS = 200;
-const MAX_FILE_BYTES = 20 * 2 ** 20;
+const LIKELIEST = 5;
+const LOST = ["unknown_session", "session_expired", "step_conflict", "version_mismatch", "unknown_model"];
 
-let models = [];
+/** What has been pasted for each model. */
+const pasted = new Map();
 let branches = [];
 let branch = null;
 let data = null;
@@ -26,43 +29,51 @@ function act(action) {
 
 function fail(error) {
   playing = false;
-  const lost = ["unknown_session", "session_expired", "step_conflict"].includes(error.code);
-  showError(lost ? "The server no longer has this session's state. Press Reset to start again." : error.message);
-  if (error.code === "unauthorized") byId("unlock").hidden = false;
+  const lost = branch && LOST.includes(error.code);
+  showError(lost ? "The server no longer has this session or its model. Press Reset to start again." : error.message);
+  if (error.code === "unauthorized") askForKey();
 }
 
-function on(id, event, action) {
-  byId(id).addEventListener(event, () => {
-    playing = false;
-    act(() => {
-      showError("");
-      return action();
-    });
+function askForKey() {
+  byId("unlock").hidden = false;
+  byId("key").focus();
+}
+
+function stopAnd(action) {
+  playing = false;
+  render();
+  act(() => {
+    showError("");
+    return action();
   });
 }
 
-async function connect() {
-  models = await call("GET", "models");
-  byId("unlock").hidden = true;
-  if (!models.length) throw new Error("The server has no models yet. Add one to its folder, and reload this page.");
-  const titled = ({ name, version }) => new Option(version ? name : `${name} (not served)`, name);
-  byId("models").replaceChildren(...models.map(titled));
-  byId("chooser").hidden = false;
-  await chooseModel();
-}
+const on = (id, event, action) => byId(id).addEventListener(event, () => stopAnd(action));
 
-async function chooseModel() {
-  const index = byId("models").selectedIndex;
+/** Nothing is given up before the server has answered. With no name, it is the model that the server prefers. */
+async function chooseModel(name) {
+  const models = await call("GET", "models").catch((error) => {
+    if (branch) byId("models").value = branch.model.name;
+    throw error;
+  });
+  if (!models.length) throw new Error("The server has no models yet. Add one to its folder, and reload this page.");
+  const model = models.find((one) => one.name === name) ?? models.find((one) => one.default) ?? models[0];
+  byId("models").replaceChildren(...models.map((one) => new Option(one.version ? one.name : `${one.name} (not served)`, one.name)));
+  byId("models").value = model.name;
+  byId("chooser").hidden = false;
+  const before = branch?.model;
+  if (before?.name === model.name && before.version === model.version) return;
+  if (before) pasted.set(before.name, byId("data").value);
   branches.forEach((one) => one.close());
   [branches, branch] = [[], null];
-  const listed = await call("GET", "models");
-  const model = listed.find(({ name }) => name === models[index].name);
-  byId("main").hidden = !model?.version;
-  if (!model?.version) throw new Error(model?.error ?? "This model is no longer served. Reload the page.");
+  byId("main").hidden = !model.version;
+  if (!model.version) throw new Error(model.error);
   showModel(model);
   byId("window").value = model.window ?? "";
   byId("format").textContent = formatHint(model);
-  startOver(model, example(model, model.window ?? null));
+  byId("ahead").value = takesText(model) ? 200 : model.outputs[0].features ? 12 : 0;
+  startOver(model, pasted.get(model.name) ?? example(model, model.window ?? null));
+  if (before && name === before.name) showError(`The server's model has changed. This is "${model.name}", version ${model.version}.`, true);
 }
 
 function startOver(model, text) {
@@ -75,37 +86,43 @@ function startOver(model, text) {
 
 function chooseBranch(chosen) {
   [branch, data] = [chosen, null];
-  byId("data").value = branch.text;
+  if (byId("data").value !== branch.text) byId("data").value = branch.text;
   const tabs = branches.map((one) => {
     const tab = element("button", "", one.title);
     tab.setAttribute("aria-pressed", one === branch);
-    tab.addEventListener("click", () => {
-      playing = false;
-      act(() => chooseBranch(one));
-    });
+    tab.addEventListener("click", () => stopAnd(() => chooseBranch(one)));
     return tab;
   });
-  byId("branches").replaceChildren(...tabs, element("span", "hint", "The other sessions are drawn dashed."));
+  byId("branches").replaceChildren(...tabs, element("span", "hint", "The other sessions are drawn dashed. New data goes on from a session's state."));
   byId("branches").hidden = branches.length < 2;
+  if (branches.length > 1) tabs[branches.indexOf(branch)].focus();
 }
 
-/** New data goes on from the session's present state. */
+/** New data starts afresh, unless the session has been forked to try other data on its state. */
 function takeData() {
   if (byId("data").value === branch.text) return;
+  if (branches.length === 1) return startOver(branch.model, byId("data").value);
   Object.assign(branch, { text: byId("data").value, cursor: 0 });
   data = null;
 }
 
-function currentData() {
+const options = () => Object.fromEntries(["time", "dates", "decimal"].map((id) => [id, byId(id).value]));
+
+/** A run starts on the model that the server has now. */
+async function currentData() {
   takeData();
-  return (data ??= parse(branch.text, branch.model, branch.windowLength));
+  if (!branch.id) await chooseModel(branch.model.name);
+  return (data ??= (await read(new Blob([branch.text]), branch.model, options())).inputs());
 }
 
+const ahead = () => (branch.model.generates ? Math.max(0, Math.floor(Number(byId("ahead").value))) : 0);
+
 async function step() {
-  const frames = branch.frameCount(currentData());
+  const inputs = await currentData();
+  const frames = branch.frameCount(inputs);
   if (!frames) throw new Error("The data has no frames.");
   if (branch.cursor === frames) branch.cursor = 0;
-  await branch.step(data);
+  await branch.step(inputs, ahead());
   if (branch.cursor === frames) playing = false;
 }
 
@@ -119,19 +136,30 @@ async function play() {
 }
 
 /** Each text goes alone, since a model may pad to the longest of a call. */
-async function classify() {
+async function runTexts() {
+  await chooseModel(branch.model.name);
   const texts = byId("data").value.split("\n").filter((line) => line.trim());
   if (!texts.length || texts.length > MAX_TEXTS) throw new Error(`Give 1 to ${MAX_TEXTS} texts; "gruserve predict" scores more.`);
-  const predict = (text) => call("POST", "predict", { model: branch.model.name, inputs: [text] });
-  answers = { texts, replies: await Promise.all(texts.map(predict)) };
+  const { name: model, version, generates, inputs } = branch.model;
+  const extras = { ...(generates && { top: LIKELIEST }), ...(ahead() && { generate: { frames: ahead() } }) };
+  const replies = [];
+  for (const text of texts) {
+    const row = inputs[0].dtype === "str" && inputs[0].shape.includes("time") ? text.trim().split(/\s+/) : text;
+    replies.push(await call("POST", "predict", { model, version, inputs: [row], ...extras }));
+  }
+  answers = { texts, replies };
 }
 
 async function loadFile(file) {
   if (!file) return;
-  if (file.size > MAX_FILE_BYTES) throw new Error(`${file.name} is too large for this page; use "gruserve predict".`);
-  byId("data").value = await readFile(file);
   byId("file").value = "";
-  takeData();
+  try {
+    startOver(branch.model, (await read(file, branch.model, options())).text);
+  } catch (error) {
+    // It is shown all the same, so that it can be mended.
+    if (error.details?.text !== undefined) startOver(branch.model, error.details.text);
+    throw error;
+  }
 }
 
 function render() {
@@ -139,10 +167,12 @@ function render() {
   const text = takesText(branch.model);
   const live = branch.live && !text;
   byId("main").classList.toggle("whole", !live);
-  byId("play").textContent = live ? (playing ? "Pause" : "Play") : "Run";
+  byId("play").textContent = live ? (playing ? "Pause" : "Play") : text && ahead() ? "Write" : "Run";
   byId("fork").disabled = !branch.id || branches.length === MAX_BRANCHES;
-  for (const id of ["chart", "legend", "memory", "windowed"]) byId(id).hidden = text;
+  for (const id of ["chart", "legend", "reading", "memory", "windowed", "options"]) byId(id).hidden = text;
+  byId("generating").hidden = !branch.model.generates || !(live || text);
   byId("answers").hidden = !text;
+  byId("download").disabled = !(text ? answers.texts : branch.results).length;
   const frames = data?.get(branch.timed[0]?.name)?.length ?? 0;
   byId("status").textContent = live ? `${branch.framesSent} frames sent` + (frames ? ` · at ${branch.cursor} of ${frames}` : "") : "";
   if (text) {
@@ -158,38 +188,45 @@ function render() {
 }
 
 byId("play").addEventListener("click", () => {
+  if (takesText(branch.model)) return stopAnd(runTexts);
+  if (!branch.live) return stopAnd(() => currentData().then((inputs) => branch.runWhole(inputs)));
   showError("");
-  if (takesText(branch.model)) act(classify);
-  else if (!branch.live) act(() => branch.runWhole(currentData()));
-  else if (playing) playing = false;
+  if (playing) playing = false;
   else play();
   render();
 });
 on("step", "click", step);
-on("reset", "click", () => {
+on("reset", "click", async () => {
+  await chooseModel(branch.model.name);
   answers = { texts: [], replies: [] };
-  return branch.reset();
+  await branch.reset();
 });
 on("fork", "click", async () => {
-  takeData();
   branches.push(await branch.fork(`fork ${branches.length}`));
   chooseBranch(branches.at(-1));
 });
-on("models", "change", chooseModel);
+on("models", "change", () => chooseModel(byId("models").value));
 on("window", "change", () => startOver(branch.model, byId("data").value));
+on("options", "change", () => startOver(branch.model, byId("data").value));
 on("data", "input", takeData);
 on("file", "change", () => loadFile(byId("file").files[0]));
-on("example", "click", () => {
-  byId("data").value = example(branch.model, branch.windowLength);
-  takeData();
-});
-on("unlock", "submit", () => {
+on("example", "click", () => startOver(branch.model, example(branch.model, branch.windowLength)));
+on("unlock", "submit", async () => {
   useKey(byId("key").value);
-  return connect();
+  await chooseModel(branch?.model.name);
+  byId("unlock").hidden = true;
+  byId("play").focus();
 });
 byId("unlock").addEventListener("submit", (event) => event.preventDefault());
 byId("open").addEventListener("click", () => byId("file").click());
 byId("plotted").addEventListener("change", render);
+byId("ahead").addEventListener("input", render);
+byId("download").addEventListener("click", () => {
+  const { model, results } = branch;
+  const byFrame = () => results.map((point) => [["frame", point.frame], ...cellsOf(model, point)]);
+  download(model.name, takesText(model) ? answerRows(model, answers.texts, answers.replies) : byFrame());
+});
+for (const name of ["pointermove", "pointerdown", "keydown"]) byId("chart").addEventListener(name, (event) => showReading(branch, event));
 
 for (const name of ["dragover", "dragleave", "drop"]) {
   addEventListener(name, (event) => {
@@ -197,23 +234,16 @@ for (const name of ["dragover", "dragleave", "drop"]) {
     event.preventDefault();
     byId("drop").classList.toggle("over", name === "dragover");
     const [file] = event.dataTransfer.files;
-    if (name === "drop") {
-      playing = false;
-      showError("");
-      act(() => loadFile(file));
-    }
+    if (name === "drop") stopAnd(() => loadFile(file));
   });
 }
 addEventListener("resize", render);
 addEventListener("pagehide", (event) => event.persisted || branches.forEach((one) => one.close()));
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", render);
 
-act(async () => {
-  try {
-    await connect();
-  } catch (error) {
+act(() =>
+  chooseModel().catch((error) => {
     if (error.code !== "unauthorized") throw error;
-    byId("unlock").hidden = false;
-    byId("key").focus();
-  }
-});
+    askForKey();
+  }),
+);

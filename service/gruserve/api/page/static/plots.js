@@ -67,6 +67,10 @@ export function drawHeatMap(canvas, columns, span, emptyNote) {
   }
 }
 
+export function frameAt(canvas, [first, last], x) {
+  return first + Math.floor(((x - MARGIN.left) / (canvas.clientWidth - MARGIN.left - MARGIN.right)) * (last - first + 1));
+}
+
 function prepare(canvas, [first, last]) {
   const { clientWidth: width, clientHeight: height } = canvas;
   canvas.width = width * devicePixelRatio;
