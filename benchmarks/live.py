@@ -49,25 +49,27 @@ class Gateways(ManySteps):
     units = 16
 
 
-def holds(server: Server, model: RealModel, kind: type[Traffic], lanes: int) -> bool:
+def latency_us(server: Server, model: RealModel, kind: type[Traffic], lanes: int, percentile: int) -> float:
     """The connections are spread evenly over the interval."""
     traffic = kind(server, model, lanes)
     for number, lane in enumerate(traffic.lanes):
         lane.pace = INTERVAL_S * number / lanes, INTERVAL_S
     traffic.run(lambda lane, _: lane.count < WARM_UP_STEPS)
     traffic.run(lambda lane, _: lane.count < PERIOD and lane.latencies_s[-1] < 0.2)
-    return bool(np.percentile(traffic.latencies_us(), 99) < LIMIT_US)
+    return float(np.percentile(traffic.latencies_us(), percentile))
 
 
 def most_streams(server: Server, model: RealModel, kind: type[Traffic]) -> int:
-    """A number counts as held if one of a few trials does, since the host of a virtual machine stalls it at times."""
+    """Down from where the median gives way, since a server that batches may hold many streams and miss with few.
+
+    A number is held if one of a few trials does, since the host of a virtual machine stalls it at times.
+    """
     held, failed = 0, None
     while failed is None or failed > max(held + 1, held * PRECISION):
         lanes = max(4, 2 * held) if failed is None else (held + failed) // 2
-        if any(holds(server, model, kind, lanes) for _ in range(TRIES)):
-            held = lanes
-        else:
-            failed = lanes
+        held, failed = (lanes, failed) if latency_us(server, model, kind, lanes, 50) < LIMIT_US else (held, lanes)
+    while held and all(latency_us(server, model, kind, held, 99) >= LIMIT_US for _ in range(TRIES)):
+        held = int(held / PRECISION)
     return held * kind.units
 
 

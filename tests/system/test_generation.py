@@ -13,6 +13,7 @@ from gruserve.cli import main
 from gruserve.client import Client
 from gruserve.engine.top import top_of
 from gruserve.generation import generator
+from gruserve.generation.sampling import Sampler, Sampling
 from tests.support.servers import assert_close, eventually, serving, to_json
 
 pytestmark = pytest.mark.torch
@@ -272,3 +273,9 @@ def test_a_decoder_goes_on_behind_an_encoder_that_looks_ahead(tmp_path):
         ]
     with pytest.raises(gruserve.BadInput, match=r"source.*target"):
         served.predict(inputs, generate={"frames": 9})
+
+
+def test_a_tie_at_the_edge_of_top_k_keeps_the_lower_ids():
+    sampler = Sampler([Sampling(1, 3, 1, False)] * 100)
+    picked = sampler.pick(np.tile([0.0, 1, 0, 0, 0], (100, 1)), np.linspace(0, 0.999, 100)[:, None])
+    assert set(picked) == {0, 1, 2}

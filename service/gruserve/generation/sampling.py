@@ -42,9 +42,15 @@ class Sampler:
         return np.where(self._is_greedy, scores.argmax(1), picked) if self._any_greedy else picked
 
     def _narrow(self, weights: Array) -> Array:
-        """To the top_k likeliest, and of those to the fewest that reach top_p."""
-        rows, order = np.arange(len(weights))[:, None], np.argsort(-weights, axis=1, kind="stable")
-        ranked = weights[rows, order] * (np.arange(weights.shape[1]) < self._top_k)
-        totals = ranked.cumsum(1)
-        weights[rows, order] = ranked * (totals - ranked < self._top_p * totals[:, -1:])
-        return weights
+        """To the top_k likeliest, and of those to the fewest that reach top_p. On a tie, the lower ids stay."""
+        ranked = np.sort(weights)[:, ::-1]
+        is_among = np.arange(weights.shape[1]) < self._top_k
+        totals = (ranked * is_among).cumsum(1)
+        count = (is_among & (totals - ranked < self._top_p * totals[:, -1:])).sum(1, keepdims=True)
+        least = np.take_along_axis(ranked, count - 1, 1)
+        stays = weights >= least
+        if np.count_nonzero(stays) > count.sum():
+            is_tied = weights == least
+            stays &= ~is_tied | (is_tied.cumsum(1) <= count - (weights > least).sum(1, keepdims=True))
+        narrowed: Array = weights * stays
+        return narrowed

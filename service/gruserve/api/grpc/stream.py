@@ -13,6 +13,9 @@ from gruserve.api.grpc.triton import StreamResponse, sequence_of
 # So many requests, or bytes of them, may be unanswered before the stream is read no further.
 MAX_IN_FLIGHT = 1024
 MAX_BYTES_IN_FLIGHT = 2**24
+# grpcio hands over one request at a time, however many have come, so each would run alone. One that comes while others
+# are unanswered waits this long for more.
+GATHER_S = 0.004
 
 
 class InferStream:
@@ -25,6 +28,7 @@ class InferStream:
         self._tasks: set[asyncio.Task[None]] = set()
         self._in_flight = self._bytes_in_flight = 0
         self._has_room = asyncio.Event()
+        self._gathered: list[Hashable] = []
         self._reading = asyncio.create_task(self._read())
         self._reading.add_done_callback(lambda _: self._replies.put_nowait(None))
 
@@ -43,6 +47,7 @@ class InferStream:
         finally:
             self._reading.cancel()
             # As over HTTP, steps that have come go through even if their caller has left.
+            self._start_gathered()
             if self._tasks:
                 await asyncio.wait(self._tasks)
         return not self._reading.cancelled() and self._reading.result() is None
@@ -56,10 +61,18 @@ class InferStream:
                     self._lines[key].append((request, size))
                 else:
                     self._lines[key] = deque([(request, size)])
-                    self._tasks.add(asyncio.create_task(self._work_off(key)))
+                    self._gathered.append(key)
+                    if self._in_flight == 1:
+                        self._start_gathered()
+                    elif len(self._gathered) == 1:
+                        asyncio.get_running_loop().call_later(GATHER_S, self._start_gathered)
                 while self._in_flight >= MAX_IN_FLIGHT or self._bytes_in_flight >= MAX_BYTES_IN_FLIGHT:
                     self._has_room.clear()
                     await self._has_room.wait()
+
+    def _start_gathered(self) -> None:
+        self._tasks.update(asyncio.create_task(self._work_off(key)) for key in self._gathered)
+        self._gathered.clear()
 
     async def _work_off(self, key: Hashable) -> None:
         line = self._lines[key]
