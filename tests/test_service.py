@@ -118,7 +118,7 @@ def test_a_step_that_another_replica_made_run_again_counts_once_towards_the_limi
 
         async def lose_once(keys, sessions):
             commits.append(keys)
-            return set(keys) if len(commits) == 1 else await commit(keys, sessions)
+            return dict.fromkeys(keys) if len(commits) == 1 else await commit(keys, sessions)
 
         monkeypatch.setattr(server.context.store, "commit", lose_once)
         assert_close(server.step(session, X[:10])["outputs"]["y"], gru(X)[:10])

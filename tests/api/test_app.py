@@ -39,10 +39,10 @@ def test_every_example_in_the_docs_works(server):
             for method, operation in methods.items():
                 examples = operation.get("requestBody", {}).get("content", {}).get("application/json", {})
                 if example := examples.get("examples", {}).get(model["name"]):
-                    values = {parameter["name"]: parameter["example"] for parameter in operation.get("parameters", ())}
+                    values = {p["name"]: p["examples"][model["name"]]["value"] for p in operation.get("parameters", ())}
                     server.ok(method.upper(), path.format(**values), example["value"])
                     tried += 1
-        server.ok("DELETE", "/sessions/example")
+        server.ok("DELETE", f"/sessions/example-{model['name']}")
     assert tried == 5 * len(server.ok("GET", "/models"))
 
 
@@ -127,5 +127,5 @@ def test_a_wrong_setting_is_refused_by_name(monkeypatch, capsys, words, variable
 
 def test_the_manual_lists_every_setting(pytestconfig):
     manual = (pytestconfig.rootpath / "docs" / "settings.md").read_text()
-    names = [name for name in Settings.model_fields if name not in ("paths", "api_keys")]
+    names = [name for name in Settings.model_fields if name not in ("paths", "api_keys", "key_history")]
     assert [name for name in names if f"`{flag_of(name)}" not in manual] == []

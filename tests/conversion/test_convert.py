@@ -83,7 +83,8 @@ def test_a_bundle_is_replaced_whole_and_keeps_the_users_files(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     second = Case("keras216-cudnn-square")
     assert_close(second.convert(tmp_path).predict(*second.golden("x")), second.golden("y"))
-    assert {file.name for file in tmp_path.iterdir()} == {"manifest.json", "model.onnx", "probes.npz", "notes.txt"}
+    files = {"manifest.json", "model.onnx", "model.step.onnx", "probes.npz", "notes.txt"}
+    assert {file.name for file in tmp_path.iterdir()} == files
 
 
 def spoil_a_weight(layers, saved):

@@ -109,3 +109,23 @@ def test_a_keras_model_is_exported(keras, tmp_path, kind):
     report = gruserve.export(model, X, tmp_path / "bundle", scaler=SCALER, **KEYWORDS)
     assert np.array_equal(model(X), before)
     assert_serves_with_its_keywords(report.folder, lambda x: np.asarray(model(x)))
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("is_logit", "given", "warns"), [(True, {}, True), (True, {"threshold": 0}, False), (False, {}, False)]
+)
+def test_two_labels_on_a_logit_get_a_warning_unless_there_is_a_threshold(tmp_path, is_logit, given, warns):
+    import torch
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gru, self.fc = torch.nn.GRU(3, 4, batch_first=True), torch.nn.Linear(4, 1)
+
+        def forward(self, x):
+            y = self.fc(self.gru(x)[0][:, -1])
+            return y if is_logit else y.sigmoid()
+
+    report = gruserve.export(Net(), torch.zeros(2, 5, 3), tmp_path / "out", labels=["no", "yes"], **given)
+    assert any("is a logit" in warning for warning in report.warnings) == warns

@@ -21,7 +21,7 @@ CASES = [
 PLAIN = Case("keras216-defaults")
 
 
-@pytest.mark.parametrize("case", map(Case, CASES), ids=CASES)
+@pytest.mark.parametrize("case", list(map(Case, CASES)), ids=CASES)
 def test_frame_by_frame_it_gives_the_sources_answers(bundle_of, case):
     file, signature = bundle_of(case) / STEP_GRAPH, open_bundle(bundle_of(case)).manifest.signature
     assert not {node.op_type for node in onnx.load(file).graph.node} & set(FUSED)

@@ -86,7 +86,7 @@ class Scaling:
         values = values * self._spread + self._center
         for kind, places, first, second in reversed(self._stages):
             values[..., places] = FORMULAS[kind][1](values[..., places], first, second)
-        return values
+        return np.asarray(values)
 
     def _features_last(self, array: Array) -> Array:
         if self._is_last:

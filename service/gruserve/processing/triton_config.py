@@ -11,7 +11,9 @@ from gruserve.protocols import message_type
 def read_config(file: Path, text: str) -> tuple[dict[str, str], tuple[str, ...]]:
     """Its pairs of state, and a warning of whatever else would change answers in Triton. Raises ValueError."""
     # The library can't pass over an unknown list of messages that has no colon before it.
-    text = re.sub(r"""("(?:\\.|[^"\\\n])*"|#.*)|(?<=\w)(?=\s*\[)""", lambda found: found[1] or ":", text)
+    text = re.sub(
+        r"""("(?:\\.|[^"\\\n])*"|#.*)|(?<=\w)(?=\s*\[)""", lambda found: found[1] or ":", "\n".join(text.splitlines())
+    )
     try:
         config = text_format.Parse(text, message_type("inference.ModelConfig")(), allow_unknown_field=True)
     except (text_format.Error, RecursionError) as error:

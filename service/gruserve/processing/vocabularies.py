@@ -15,10 +15,14 @@ def read_vocabulary(text: str) -> Any:
         if isinstance(found := msgspec.json.decode(text), list | dict | str):
             return found
     except (msgspec.DecodeError, RecursionError) as error:
-        if re.match(r'\s*(\[\s*["\d]|\{\s*")', text):
+        if re.match(r'(\s|(```|//|#).*\n)*(\[\s*["\d]|\{\s*")[^\n]', text):
             raise ValueError(f"starts as JSON, but is not valid ({error})") from error
     lines = re.split(r"\r\n?|\n", text.rstrip("\r\n"))
-    if "" in lines:
+    if len(lines) > 1 and separator_of(stripped := tuple(line.strip(" \t") for line in lines)):
+        lines = "\n".join(stripped).rstrip("\n").split("\n")
+    elif len(lines) > 1:  # Among characters, a space is one too.
+        lines = [token or line[:1] for token, line in zip(stripped, lines, strict=True)]
+    if len(lines) > 1 and "" in lines:
         raise ValueError(f"has a blank line {lines.index('') + 1}, which would shift every id; remove it, or use JSON")
     return lines if len(lines) > 1 else lines[0]
 

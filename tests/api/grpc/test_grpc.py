@@ -65,7 +65,7 @@ def test_the_server_and_its_models_describe_themselves(client, server):
     assert list(client.get_model_metadata("gru").inputs[0].shape) == [-1, -1, 3]
     assert list(client.get_model_config("gru").config.output[0].dims) == [-1, 4]
     assert ("gru", "1", "READY") in [(m.name, m.version, m.state) for m in client.get_model_repository_index().models]
-    refused("UNIMPLEMENTED", "", client.unload_model, "gru")
+    refused("UNIMPLEMENTED", None, client.unload_model, "gru")
     with grpc.insecure_channel(server.address) as channel:
         assert health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status == 1
         reflected = ProtoReflectionDescriptorDatabase(channel)
@@ -83,7 +83,7 @@ def test_inference_gives_the_models_numbers_and_its_refusals(client, server):
     assert_close(client.infer("words", texts).as_numpy("last"), models.tokens([[1, 3]], [[1, 1]])[1])
     refused("INVALID_ARGUMENT", "finite", client.infer, "gru", tensors(x=X * np.nan))
     refused("NOT_FOUND", "no model", client.infer, "nothing", tensors(x=X))
-    refused("RESOURCE_EXHAUSTED", "", client.infer, "gru", tensors(x=np.zeros((1, 2**17, 3), "float32")))
+    refused("RESOURCE_EXHAUSTED", None, client.infer, "gru", tensors(x=np.zeros((1, 2**17, 3), "float32")))
     listed = {"name": "x", "datatype": "FP32", "shape": X.shape, "contents": {"fp32_contents": X.ravel()}}
     with grpc.insecure_channel(server.address) as channel:
         request = service_pb2.ModelInferRequest(model_name="gru", inputs=[listed])
@@ -204,5 +204,5 @@ def test_tls_covers_http_websockets_and_grpc(zoo, tmp_path, monkeypatch, capsys)
                 assert_close(session.step(X[0]).output, WANTED[0])
         secure = triton.InferenceServerClient(f"127.0.0.1:{grpc_port}", ssl=True, root_certificates=str(cert))
         assert_close(secure.infer("gru", tensors(x=X)).as_numpy("y"), WANTED)
-        refused("UNAVAILABLE", "", triton.InferenceServerClient(f"127.0.0.1:{grpc_port}").is_server_live)
+        refused("UNAVAILABLE", None, triton.InferenceServerClient(f"127.0.0.1:{grpc_port}").is_server_live)
         assert server.stop(signal.SIGTERM) == 0 and "Traceback" not in server.printed()

@@ -29,9 +29,11 @@ async def infer(request: Request) -> Response:
         async with context.bodies.parse(header) as document:
             asked = await document.apply(oip_wire.read_request)
         arrays = await aside_if(large, oip_wire.read_tensors, asked, binary)
-        reply, blobs = await oip_answers.infer(Call.of(request), asked, arrays, large)
-        async with context.bodies.held.building(replies.count_values(reply["outputs"])):
-            pieces = await replies.encode(reply)
+        return await oip_answers.infer(Call.of(request), asked, arrays, large, _write)
+
+
+async def _write(reply: dict[str, Any], blobs: list[bytes]) -> Response:
+    pieces = await replies.encode(reply)
     response = respond(pieces + blobs, media_type="application/octet-stream" if blobs else JSON)
     if blobs:
         response.headers[HEADER_LENGTH] = str(sum(map(len, pieces)))

@@ -1,7 +1,8 @@
 """What the Open Inference Protocol answers, over HTTP or gRPC."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from importlib.metadata import version
 from typing import Any, TypeVar
 
@@ -18,6 +19,8 @@ from gruserve.engine.model import Model
 from gruserve.errors import BadInput
 
 T = TypeVar("T")
+# Takes a reply, and the bytes of the outputs that are not in it.
+Write = Callable[[dict[str, Any], list[bytes]], Awaitable[T]]
 EXTENSIONS = ["binary_tensor_data", "classification", "model_configuration", "sequence"]
 PLATFORMS = {"onnx": "onnxruntime_onnx", "savedmodel": "tensorflow_savedmodel"}
 SMALL_CLASSIFICATION_BYTES = 2**12
@@ -67,28 +70,33 @@ def repository_index(context: Context, only_ready: bool) -> list[dict[str, str]]
     return [{"name": name} | entry for name in sorted(listed) for entry in listed[name]]
 
 
-async def infer(
-    call: Call, asked: InferRequest, arrays: dict[str, Array], large: bool
-) -> tuple[dict[str, Any], list[bytes]]:
-    """The reply, and the bytes of the outputs that are not in it."""
+async def infer(call: Call, asked: InferRequest, arrays: dict[str, Array], large: bool, write: Write[T]) -> T:
     parameters, context = asked.parameters, call.context
     if parameters.sequence_id:
-        return await _reply(call, asked, *await SequenceStep(call, asked, arrays).apply())
+        manifest, outputs, step = await SequenceStep(call, asked, arrays).apply()
+        async with context.bodies.held.building(sum([array.size for array in outputs.values()])):
+            return await write(*await _reply(call, asked, manifest, outputs, step))
     model = await call.model()
     if parameters.sequence_start or parameters.sequence_end or parameters.step is not None or parameters.window:
         raise BadInput("sequence_start, sequence_end, step and window need a sequence_id other than 0 or an empty one")
     oip_wire.check_outputs(asked, model.signature.outputs)
-    return await _reply(call, asked, model.manifest, await predict_tensors(context, model, arrays, large), None)
+    async with predicted(context, model, arrays, large) as outputs:
+        return await write(*await _reply(call, asked, model.manifest, outputs, None))
 
 
-async def predict_tensors(context: Context, model: Model, arrays: dict[str, Array], large: bool) -> dict[str, Array]:
+@asynccontextmanager
+async def predicted(
+    context: Context, model: Model, arrays: dict[str, Array], large: bool
+) -> AsyncIterator[dict[str, Array]]:
+    """The reply must be written inside, so that large outputs don't pile up."""
     codec = context.service.versions.codec(model)
     batches = await aside_if(large, codec.read_request, arrays)
     async with context.predicting(codec, batches):
         outputs = (await context.service.predict(model, batches)).outputs
-    if ragged := [name for name, rows in outputs.items() if isinstance(rows, list)]:
-        raise BadInput(f"the rows of output {ragged[0]!r} differ in length, which a tensor can't; send them one by one")
-    return {name: np.asarray(y) for name, y in outputs.items()}
+        if ragged := [name for name, rows in outputs.items() if isinstance(rows, list)]:
+            problem = f"the rows of output {ragged[0]!r} differ in length, which a tensor can't"
+            raise BadInput(f"{problem}; send them one by one")
+        yield {name: np.asarray(y) for name, y in outputs.items()}
 
 
 async def aside_if(large: bool, function: Callable[..., T], *arguments: Any) -> T:

@@ -8,7 +8,7 @@ from google.protobuf.json_format import ParseDict
 
 from gruserve.api.bodies import SMALL_BODY_BYTES
 from gruserve.api.compat import tfserving
-from gruserve.api.compat.oip_answers import aside_if, predict_tensors
+from gruserve.api.compat.oip_answers import aside_if, predicted
 from gruserve.api.compat.versions import Call
 from gruserve.api.context import Context
 from gruserve.bundle import Array
@@ -43,9 +43,9 @@ class Serving:
             raise BadInput(f"there is no output {unknown[0]!r:.100}; the model has {names}")
         large, most_bytes = request.ByteSize() > SMALL_BODY_BYTES, self._context.settings.max_body_bytes
         arrays = await aside_if(large, _read, request.inputs, most_bytes)
-        outputs = await predict_tensors(self._context, model, arrays, large)
-        outputs = {name: outputs[name] for name in request.output_filter or names}
-        response = await aside_if(sum(y.nbytes for y in outputs.values()) > SMALL_BODY_BYTES, _written, outputs)
+        async with predicted(self._context, model, arrays, large) as outputs:
+            wanted = {name: outputs[name] for name in request.output_filter or names}
+            response = await aside_if(sum(y.nbytes for y in wanted.values()) > SMALL_BODY_BYTES, _written, wanted)
         spec = {"name": model.name, "version": call.shown(model.version), "signature_name": tfserving.SIGNATURE}
         ParseDict(spec, response.model_spec)
         return response

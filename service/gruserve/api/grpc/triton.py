@@ -1,7 +1,7 @@
 """The Open Inference Protocol over gRPC, as Triton's clients speak it."""
 
 from collections.abc import Hashable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -59,14 +59,17 @@ class Inference:
         large = request.ByteSize() > SMALL_BODY_BYTES
         asked, arrays = await aside_if(large, _read, request)
         call = Call(self._context, owner, request.model_name, request.model_version)
-        reply, blobs = await oip_answers.infer(call, asked, arrays, large)
-        response = Response(model_name=call.name, model_version=reply["model_version"], id=request.id)
-        for entry in reply["outputs"]:
-            response.outputs.add(name=entry["name"], datatype=entry["datatype"], shape=entry["shape"])
-        response.raw_output_contents.extend(blobs)
-        for name, value in reply["parameters"].items():
-            setattr(response.parameters[name], "string_param" if isinstance(value, str) else "int64_param", value)
-        return response
+        return await oip_answers.infer(call, asked, arrays, large, partial(_write, request.id))
+
+
+async def _write(id: str, reply: dict[str, Any], blobs: list[bytes]) -> Any:
+    response = Response(model_name=reply["model_name"], model_version=reply["model_version"], id=id)
+    for entry in reply["outputs"]:
+        response.outputs.add(name=entry["name"], datatype=entry["datatype"], shape=entry["shape"])
+    response.raw_output_contents.extend(blobs)
+    for name, value in reply["parameters"].items():
+        setattr(response.parameters[name], "string_param" if isinstance(value, str) else "int64_param", value)
+    return response
 
 
 def sequence_of(request: Any) -> Hashable:
