@@ -10,16 +10,18 @@ from pathlib import Path
 
 from gruserve.cli import main
 from tests.support.paths import ROOT
-from tests.support.servers import serving_apart
+from tests.support.servers import free_port, serving_apart
 
 
 def follow_page(page, **names):
     """In the current folder. Gives the names that the page's Python left, and the replies that curl printed."""
     address, replies, here = "127.0.0.1:8000", [], Path.cwd()
+    grpc_port = str(free_port())
     variables = {"GRUSERVE_BUNDLE_DIR": str(here / "cache" / "gruserve" / "bundles")}
     with ExitStack() as servers:
         for language, block in re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL):
-            block = re.sub(r"(127\.0\.0\.1|localhost):8000", address, block)
+            first_address = address
+            block = re.sub(r"(127\.0\.0\.1|localhost):8000", address, block).replace("8001", grpc_port)
             if language == "toml":
                 Path(block.splitlines()[0].removeprefix("# ")).write_text(block)
             elif language == "python":
@@ -27,7 +29,8 @@ def follow_page(page, **names):
                 with ThreadPoolExecutor(1) as thread:
                     thread.submit(exec, block, names).result()
             for line in block.replace("\\\n", "").splitlines() if language == "sh" else ():
-                match shlex.split(line.replace("python run.py serve", "gruserve serve models"), comments=True):
+                line = line.replace("python run.py serve", "gruserve serve models").replace(first_address, address)
+                match shlex.split(line, comments=True):
                     case ["python", "run.py", "test"]:
                         pass  # That is how this is run.
                     case ["gruserve", "serve", *arguments]:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from sklearn.preprocessing import MinMaxScaler
 
+from tests.support import bundles
 from tests.support.manual import follow_page
 from tests.support.servers import assert_close
 
@@ -41,8 +42,8 @@ def test_forecasting_from_sensor_readings(follow):
 
     readings = np.random.default_rng(0).normal([15, 70, 1000], [8, 15, 6], (30, 3))
     scaler, model = MinMaxScaler().fit(readings), sequential((24, 3), layers.GRU(5), layers.Dense(1))
-    rows = [f"{p},roof,{t},{h}\n" for t, h, p in readings]
-    Path("readings.csv").write_text("pressure,station,temperature,humidity\n" + "".join(rows))
+    rows = [f"{hour},{p},roof,{t},{h}\n" for hour, (t, h, p) in enumerate(readings)]
+    Path("readings.csv").write_text("hour,pressure,station,temperature,humidity\n" + "".join(reversed(rows)))
 
     def degrees(window):
         scaled = model.layers[1](model.layers[0](scaler.transform(window)[None].astype("float32")))
@@ -51,6 +52,10 @@ def test_forecasting_from_sensor_readings(follow):
     names, replies = follow("how-to-forecast.md", "forecast", model=model, scaler=scaler, readings=readings)
     assert_close(names["forecast"], degrees(readings[-24:]))
     assert_close(*replies[1]["outputs"].values(), degrees([[21.5, 60, 1009]]))
+    frames = list(readings)
+    for _ in range(6):
+        frames.append([*degrees(frames[-24:]), 70, 1005])
+    assert_close(names["six_hours"], np.array(frames)[-6:, 0])
     table = read_table("forecasts.csv")
     assert len(table) == 30
     assert_close([float(table[26][2])], degrees(readings[3:27]))
@@ -88,10 +93,64 @@ def test_streaming_audio_features(follow):
     recordings = np.random.default_rng(0).normal(size=(3, 20, 13)).astype("float32")
     microphones, scores = [np.split(one, [1, 3, 10]) for one in recordings], np.asarray(model(recordings))
 
-    names, _ = follow("how-to-stream-audio.md", "keywords", model=model, chunks=microphones[0], microphones=microphones)
-    assert_close(np.concatenate(names["scores"]), scores[0])
-    assert names["heard"] == [["silence", "speech", "wake"][index] for index in scores[0].argmax(1)]
-    assert_close([np.concatenate(pieces) for pieces in names["all_scores"]], scores)
+    names, _ = follow("how-to-stream-audio.md", "keywords", model=model, microphones=microphones)
+    assert_close([np.concatenate([result.output for result in own]) for own in names["results"]], scores)
+    heard = [label for result in names["results"][0] for label in result.label]
+    assert heard == [["silence", "speech", "wake"][index] for index in scores[0].argmax(1)]
+
+
+def next_token_model(count):
+    import torch
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.gru = torch.nn.Embedding(count, 6), torch.nn.GRU(6, 8, batch_first=True)
+            self.fc = torch.nn.Linear(8, count, bias=False)
+
+        def forward(self, x):
+            return self.fc(self.gru(self.table(x))[0][:, -1])
+
+    torch.manual_seed(0)
+    model = Net()
+    return {"model": model, "example": torch.zeros(2, 5).long()}, lambda ids: model(torch.tensor([ids]))[0]
+
+
+@pytest.mark.torch
+def test_generating_text(follow):
+    letters = " abcdefghijklmnopqrstuvwxyz."
+    given, scores = next_token_model(len(letters))
+
+    def written_on(text):
+        for _ in range(10):
+            text += letters[scores([letters.index(letter) for letter in text]).argmax()]
+        return text[-10:]
+
+    names, [reply] = follow("how-to-generate-text.md", "unused", **given)
+    assert names["first"] == written_on("once upon")
+    assert names["second"] == written_on(f"once upon{names['first']} and")
+    assert len(reply["text"][0]) == 40 or reply["text"][0].endswith(".")
+
+
+@pytest.mark.torch
+def test_recommending(follow):
+    items = [f"sku-{number}" for number in range(300)]
+    given, scores = next_token_model(len(items))
+    names, _ = follow("how-to-recommend.md", "unused", items=items, **given)
+    assert names["best"] == [items[index] for index in scores([17, 4]).topk(5).indices]
+
+
+def test_moving_in(follow):
+    for number in 1, 2:
+        Path(f"repo/fc/{number}").mkdir(parents=True)
+        Path(f"repo/fc/{number}/model.onnx").write_bytes(bundles.graph(number))
+    config = 'sequence_batching { state [{ input_name: "h" output_name: "h_next" }] }'
+    Path("repo/fc/config.pbtxt").write_text(config)
+    x = bundles.frames(1, 5)
+    names, (listed, first) = follow("moving-in.md", "unused", chunks=[x[:, :3], x[:, 3:]])
+    assert listed["versions"] == ["1", "2"]
+    assert_close(first["predictions"], bundles.evaluate(1, np.array([[[0.5, 1, 2]]])))
+    assert_close(names["y"], bundles.evaluate(2, x)[:, 3:])
 
 
 @pytest.mark.torch

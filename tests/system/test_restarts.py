@@ -13,6 +13,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 from gruserve.errors import Refusal
+from gruserve.sessions.stores.memory import MemoryStore
 from tests.support.bundles import version, write_bundle
 from tests.support.servers import Redis, assert_close, eventually, read_reply, serving, serving_apart, to_json
 from tests.support.zoo import frames, gru
@@ -211,3 +212,20 @@ def test_a_state_folder_that_cannot_be_read_is_refused_and_kept(zoo, tmp_path, d
     with pytest.raises(Refusal, match=said):
         serving(zoo / "gru", state_dir=tmp_path).__enter__()
     assert file.read_bytes() == before
+
+
+def test_a_backlog_of_steps_and_expiries_is_saved_whole(zoo, tmp_path, monkeypatch):
+    monkeypatch.setattr("gruserve.sessions.stores.folder.ROWS_PER_WRITE", 2)
+    monkeypatch.setattr("gruserve.sessions.stores.folder.FolderStore.sweep", MemoryStore.sweep)
+    with serving(zoo / "gru", state_dir=tmp_path, idle_timeout=100, remember_expired=0) as server:
+        server.session()
+        server.clock.now += 90
+        sessions = [server.session() for _ in range(9)]
+        for session in reversed(sessions):
+            server.step(session, X[:2])
+        server.clock.now += 20
+        server.sweep()
+    with serving(zoo / "gru", state_dir=tmp_path) as server:
+        assert server.context.store.live == 9
+        for session in sessions:
+            assert_close(server.step(session, X[2:3])["outputs"]["y"], gru(X)[2:3])

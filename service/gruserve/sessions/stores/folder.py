@@ -40,8 +40,9 @@ class FolderStore(MemoryStore):
     def __init__(self, lifetime: Lifetime, folder: Path) -> None:
         super().__init__(lifetime)
         self._file = folder / FILE_NAME
-        # In the order of their steps, which is often that of their rows in the file.
         self._unsaved: dict[str, None] = {}
+        # The keys of the file, in the order of their rows.
+        self._rows: dict[str, None] = {}
         self._writing = asyncio.Lock()
         self._failure = ""
         try:
@@ -95,7 +96,7 @@ class FolderStore(MemoryStore):
 
     def _put(self, key: str, session: Session | None) -> None:
         super()._put(key, session)
-        self._unsaved[key] = None
+        self._unsaved[key] = self._rows[key] = None
 
     def _restore(self) -> None:
         database = self._database
@@ -108,6 +109,7 @@ class FolderStore(MemoryStore):
             raise Refusal(f"it has format version {found}, but this gruserve reads {FORMAT_VERSION}")
         crashed = database.execute("SELECT count(*) FROM server WHERE running").fetchone()[0]
         saved = [(key, record.decode(data)) for key, data in database.execute("SELECT key, record FROM sessions")]
+        self._rows = {key: None for key, _ in saved}
         for key, session in sorted(saved, key=lambda item: item[1].used_at):
             session.share_names()
             session.doubtful |= bool(crashed)
@@ -123,15 +125,25 @@ class FolderStore(MemoryStore):
         await self._write([(key, session)])
         self._put(key, session)
         del self._unsaved[key]
+        if session is None:
+            del self._rows[key]
 
     async def _save(self) -> None:
-        keys, self._unsaved = list(self._unsaved), {}
-        done = 0
+        unsaved, self._unsaved = self._unsaved, {}
+        keys, done = list(unsaved), 0
         try:
+            if len(keys) > max(ROWS_PER_WRITE, len(self._rows) / 8):
+                # Rows that share a page are then written together, so a backlog costs the same for each at any size.
+                rows = list(self._rows)
+                keys = await asyncio.to_thread(lambda: [key for key in rows if key in unsaved])
             while done < len(keys):
                 async with self._writing:
                     some = keys[done : done + ROWS_PER_WRITE]
-                    done += await self._write(zip(some, await self.load(some), strict=True))
+                    sessions = await self.load(some)
+                    done += (count := await self._write(zip(some, sessions, strict=True)))
+                    for key, session in zip(some[:count], sessions, strict=False):
+                        if session is None and key not in self._unsaved:
+                            self._rows.pop(key, None)
         finally:
             self._unsaved.update(dict.fromkeys(keys[done:]))
         self._failure = ""
