@@ -69,6 +69,9 @@ class Bench:
             self._servers[name] = self._start(name)
         return self._servers[name]
 
+    def forget(self, name: str) -> None:
+        del self._servers[name]
+
     def traffic(self, name: str, kind: Callable[..., Any], *arguments: int) -> Any:
         key = (name, kind, *arguments)
         if key not in self._traffic:
@@ -160,6 +163,17 @@ def lone_text(bench: Bench, by: str) -> Sample:
 
 
 def over_grpc(bench: Bench, name: str) -> Sample:
+    """Triton 2.51 now and then crashes under this load. The sample is then taken again, from a new one."""
+    for _ in range(3 if name == "Triton" else 0):
+        try:
+            return _over_grpc(bench, name)
+        except triton.InferenceServerException as error:
+            print(f"Triton failed, and is started again: {error}", file=sys.stderr)
+            bench.forget(f"{name} over gRPC")
+    return _over_grpc(bench, name)
+
+
+def _over_grpc(bench: Bench, name: str) -> Sample:
     """Triton's own client, with 64 sequences on one stream and a step of each in flight."""
     server, sequences, first_id = bench.server(f"{name} over gRPC"), 64, next(id_blocks)
     arrived: SimpleQueue[Any] = SimpleQueue()

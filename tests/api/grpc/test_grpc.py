@@ -14,6 +14,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from gruserve.api.grpc import plain
 from gruserve.cli import main
 from gruserve.client import Client
 from tests.support import zoo as models
@@ -107,6 +108,34 @@ def test_many_sequences_share_a_stream_in_order_and_an_error_leaves_it_open(clie
     for row in range(6):
         own = [result.as_numpy("y")[0, 0] for result in results if result.get_response().id.startswith(str(row))]
         assert_close(own, np.tile(WANTED[row], (2, 1)))
+
+
+@pytest.mark.parametrize("model", ["gru", "sensors", "strided", "windowed", "alone"])
+def test_a_step_on_a_stream_gets_what_a_single_call_gets(client, monkeypatch, model):
+    plain_replies, response = [], plain._response
+    monkeypatch.setattr(plain, "_response", lambda *given: plain_replies.append(1) or response(*given))
+    x, beside = X[:1, :1], {}
+    if model == "alone":
+        x, beside = x[0], {"keep": np.ones(1, bool)}
+    asked = [(x, {"sequence_start": True}), *[(x + n, {}) for n in range(4)], (x * np.nan, {}), (x[..., :2], {})]
+    asked += [(x, {"outputs": [triton.InferRequestedOutput(name, count)]}) for name in "yz" for count in (0, 1)]
+    asked += [(x, {"parameters": {"step": step}}) for step in (7, 7, 99)]
+    asked += [(x.astype("float64"), {}), (x.view("int32"), {}), (x, {"sequence_end": True}), (x, {})]
+    alone = []
+    for values, flags in asked:
+        try:
+            alone.append(client.infer(model, tensors(x=values, **beside), sequence_id=77, **flags).get_response())
+        except InferenceServerException as error:
+            alone.append(error.message())
+    with streaming(client) as next_reply:
+        for (values, flags), wanted in zip(asked, alone, strict=True):
+            client.async_stream_infer(model, tensors(x=values, **beside), sequence_id=77, **flags)
+            if isinstance(reply := next_reply(), Exception):
+                assert reply.message() == wanted
+            else:
+                del reply.get_response().parameters["triton_final_response"]
+                assert reply.get_response() == wanted
+    assert (len(plain_replies) >= 6) == (model != "alone")
 
 
 def test_a_second_start_is_refused_unless_a_setting_allows_it(client, zoo):

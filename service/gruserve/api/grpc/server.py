@@ -14,6 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from gruserve.api.context import Context
+from gruserve.api.grpc import plain
 from gruserve.api.grpc.stream import InferStream
 from gruserve.api.grpc.tfserving import Serving
 from gruserve.api.grpc.triton import Inference
@@ -131,7 +132,19 @@ class GrpcDoor(grpc.GenericRpcHandler):  # type: ignore[misc]
             except Exception as error:
                 return self._refusal(route, error, start_s)[1]
 
-        self._streams.add(stream := InferStream(call, answer))
+        def submit(request: Any, done: Callable[[Any], None]) -> bool:
+            start_s = perf_counter()
+
+            def count(outcome: Any) -> None:
+                if isinstance(outcome, Exception):
+                    outcome = self._refusal(route, outcome, start_s)[1]
+                elif outcome is not None:
+                    self._context.metrics.meter(route).count(200, perf_counter() - start_s)
+                done(outcome)
+
+            return plain.submit(self._context, owner, request, count)
+
+        self._streams.add(stream := InferStream(call, answer, submit))
         try:
             if self._stopping:
                 stream.stop_reading()

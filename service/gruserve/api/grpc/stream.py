@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import grpc
@@ -19,13 +20,15 @@ GATHER_S = 0.004
 
 
 class InferStream:
-    """answer: gives the reply to a request, or why it was refused."""
+    """answer: gives the reply to a request, or why it was refused. submit: does so as `plain.submit` does."""
 
-    def __init__(self, call: Any, answer: Callable[[Any], Awaitable[Any]]) -> None:
-        self._call, self._answer = call, answer
+    def __init__(
+        self, call: Any, answer: Callable[[Any], Awaitable[Any]], submit: Callable[[Any, Callable[[Any], None]], bool]
+    ) -> None:
+        self._call, self._answer, self._submit = call, answer, submit
         self._lines: dict[Hashable, deque[tuple[Any, int]]] = {}
         self._replies: asyncio.Queue[tuple[Any, int] | None] = asyncio.Queue()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Future[Any]] = set()
         self._in_flight = self._bytes_in_flight = 0
         self._has_room = asyncio.Event()
         self._gathered: list[Hashable] = []
@@ -47,9 +50,8 @@ class InferStream:
         finally:
             self._reading.cancel()
             # As over HTTP, steps that have come go through even if their caller has left.
-            self._start_gathered()
-            if self._tasks:
-                await asyncio.wait(self._tasks)
+            while self._lines:
+                await self._replies.get()
         return not self._reading.cancelled() and self._reading.result() is None
 
     async def _read(self) -> None:
@@ -71,19 +73,32 @@ class InferStream:
                     await self._has_room.wait()
 
     def _start_gathered(self) -> None:
-        self._tasks.update(asyncio.create_task(self._work_off(key)) for key in self._gathered)
-        self._gathered.clear()
+        gathered, self._gathered = self._gathered, []
+        for key in gathered:
+            self._start(key)
 
-    async def _work_off(self, key: Hashable) -> None:
-        line = self._lines[key]
-        while line:
-            request, size = line.popleft()
-            if isinstance(answer := await self._answer(request), str):
-                reply = StreamResponse(error_message=answer, infer_response={"id": request.id})
-            else:
-                reply = StreamResponse(infer_response=answer)
-            # Triton's clients tell the end of a request's replies by this.
-            reply.infer_response.parameters["triton_final_response"].bool_param = True
-            self._replies.put_nowait((reply, size))
-        del self._lines[key]
-        self._tasks.discard(asyncio.current_task())
+    def _start(self, key: Hashable) -> None:
+        if not self._submit(self._lines[key][0][0], partial(self._finish, key)):
+            self._finish(key, None)
+
+    def _finish(self, key: Hashable, answer: Any) -> None:
+        request, size = (line := self._lines[key])[0]
+        if answer is None:
+            self._tasks.add(task := asyncio.ensure_future(self._answer(request)))
+            task.add_done_callback(self._tasks.discard)
+            task.add_done_callback(
+                lambda _: self._finish(key, "it was given up" if task.cancelled() else task.result())
+            )
+            return
+        if isinstance(answer, str):
+            reply = StreamResponse(error_message=answer, infer_response={"id": request.id})
+        else:
+            reply = StreamResponse(infer_response=answer)
+        # Triton's clients tell the end of a request's replies by this.
+        reply.infer_response.parameters["triton_final_response"].bool_param = True
+        self._replies.put_nowait((reply, size))
+        line.popleft()
+        if line:
+            self._start(key)
+        else:
+            del self._lines[key]

@@ -84,7 +84,7 @@ def _value_of(parameter: Any) -> Any:
     return kind and getattr(parameter, kind)
 
 
-def _parameters_of(message: Any) -> dict[str, Any]:
+def parameters_of(message: Any) -> dict[str, Any]:
     return {name: _value_of(parameter) for name, parameter in message.parameters.items()}
 
 
@@ -93,7 +93,7 @@ def _read(request: Any) -> tuple[InferRequest, dict[str, Array]]:
     blobs = list(request.raw_input_contents) or [_bytes_of(each) for each in request.inputs]
     if len(blobs) != len(request.inputs):
         raise BadInput(f"raw_input_contents has {len(blobs)} entries for {len(request.inputs)} inputs")
-    parameters = _parameters_of(request)
+    parameters = parameters_of(request)
     head = Request(inputs=request.inputs, outputs=request.outputs)
     for each in head.inputs if not request.raw_input_contents else ():
         each.ClearField("contents")
@@ -111,10 +111,10 @@ def _read_head(text: bytes, sizes: tuple[int, ...]) -> InferRequest:
     head = Request.FromString(text)
     inputs = [
         {"name": each.name, "shape": list(each.shape), "datatype": each.datatype}
-        | {"parameters": _parameters_of(each) | {"binary_data_size": size}}
+        | {"parameters": parameters_of(each) | {"binary_data_size": size}}
         for each, size in zip(head.inputs, sizes, strict=True)
     ]
-    outputs = [{"name": each.name, "parameters": _parameters_of(each) | {"binary_data": True}} for each in head.outputs]
+    outputs = [{"name": each.name, "parameters": parameters_of(each) | {"binary_data": True}} for each in head.outputs]
     return oip_wire.read_request({"inputs": inputs, "outputs": outputs})
 
 
