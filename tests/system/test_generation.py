@@ -225,11 +225,12 @@ def test_top_gives_a_recommenders_own_ids(nets, server):
     assert "top" not in server.predict("items", [[3, 1]], top=8)
 
 
-@pytest.mark.parametrize("width", [5, 700, 2049, 50_000])
+@pytest.mark.parametrize("width", [5, 400, 641, 2049, 50_000, 50_021])
 def test_top_is_a_stable_sort(width):
-    scores = np.random.default_rng(width).normal(size=(6, width)).astype("float32")
+    scores = np.random.default_rng(width).normal(size=(7, width)).astype("float32")
     scores[1], scores[2], scores[3], scores[4, -2:] = 0, scores[2].round(), np.arange(width), 9
-    for count in (1, 4, 20):
+    scores[5, 3:] = -np.inf
+    for count in (1, 4, 20, 80, 500):
         indices, found = top_of(scores, count)
         assert np.array_equal(indices, np.argsort(-scores, axis=1, kind="stable")[:, :count])
         assert np.array_equal(found, np.take_along_axis(scores, indices, 1))
