@@ -30,10 +30,11 @@ input [{{ name: "x", data_type: TYPE_FP32, dims: [-1, -1] }}]
 output [{{ name: "y", data_type: TYPE_FP32, dims: [-1] }}]
 instance_group [{{ count: 1, kind: KIND_CPU }}]
 """
+# Sequences are never ended, and one beyond the number of candidates would wait for ever.
 TRITON_MODELS = {
     "step": TRITON_CONFIG.format(batch=64)
     + "sequence_batching { max_sequence_idle_microseconds: 3600000000 "
-    + "oldest { max_candidate_sequences: 1024, max_queue_delay_microseconds: 2000 } }",
+    + "oldest { max_candidate_sequences: 16384, max_queue_delay_microseconds: 2000 } }",
     "predict": TRITON_CONFIG.format(batch=32) + "dynamic_batching { max_queue_delay_microseconds: 2000 }",
 }
 
