@@ -12,6 +12,7 @@ from msgspec import Meta, Struct, field
 from gruserve.arguments import MAX_STEP
 from gruserve.bundle import Array, Tensor
 from gruserve.engine.tensors import TensorReader, check_nesting
+from gruserve.engine.top import top_of
 from gruserve.errors import BadInput, TooLarge
 
 DATATYPES = {
@@ -210,8 +211,8 @@ def _classify(scores: Array, count: int, labels: Sequence[str]) -> Array:
     """The highest scores of the last axis, each as "score:index" or "score:index:label"."""
     if len(labels) != scores.shape[-1]:
         labels = labels[1:] if scores.shape[-1] == 1 else ()
-    best = np.argsort(-scores.astype(np.float64), axis=-1, kind="stable")[..., :count]
-    found = zip(np.take_along_axis(scores, best, -1).flat, best.flat, strict=True)
+    best, highest = top_of(scores, count)
+    found = zip(highest.flat, best.flat, strict=True)
     texts = [f"{score!s}:{index}" + (f":{labels[int(index)]}" if labels else "") for score, index in found]
     return np.array(texts, object).reshape(best.shape)
 
